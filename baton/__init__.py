@@ -1,0 +1,3 @@
+"""What Baton's processes share: config, record, block keys, wire format and errors."""
+
+__version__ = "0.1.0"

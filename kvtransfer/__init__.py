@@ -1,0 +1,1 @@
+"""Copies byte ranges between workers' pools. Knows nothing of models or blocks."""

@@ -1,0 +1,47 @@
+"""A pool's memory: bytes on the host or on a GPU, allocated so that peers on the same host can map them."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from kvtransfer.segment import Segment
+
+
+class Range(NamedTuple):
+    """Bytes to copy: where they are in the lender's memory, and where they go in the borrower's."""
+
+    source: int
+    target: int
+    size: int
+
+
+class TransferError(Exception):
+    """The bytes did not arrive, or cannot be trusted."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    bytes: torch.Tensor  # uint8
+    segment: Segment | None
+    """What holds the bytes, if they are on the host."""
+
+
+def allocate(size_bytes: int, device: torch.device) -> Memory:
+    if device.type != "cpu":
+        return Memory(torch.zeros(size_bytes, dtype=torch.uint8, device=device), None)
+    segment = Segment.create(f"pool-{secrets.token_hex(16)}", size_bytes)
+    return Memory(torch.from_numpy(segment.bytes[:size_bytes]), segment)
+
+
+def merge(ranges: Sequence[Range]) -> list[Range]:
+    """Joins ranges that follow each other on both sides."""
+    merged: list[Range] = []
+    for source, target, size in ranges:
+        if merged and (source - merged[-1].source == target - merged[-1].target == merged[-1].size):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size + size)
+        else:
+            merged.append(Range(source, target, size))
+    return merged

@@ -1,0 +1,65 @@
+"""Memory that the processes of one host can share.
+
+A segment has no name in any file system. Others reach it through `/proc`, by way of a process that holds it, and
+the kernel frees it with its last holder. So no exit, however sudden, leaves shared memory behind.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+import weakref
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from baton.folders import cache_folder
+
+MADV_COLLAPSE = 25
+HUGE_PAGE_BYTES = 2 << 20
+
+
+class Segment:
+    def __init__(self, name: str, descriptor: int) -> None:
+        self.name = name
+        self.descriptor = descriptor
+        self.bytes = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def create(cls, name: str, size_bytes: int) -> Self:
+        """A new segment of zeros. Pages cost memory only once touched."""
+        descriptor = os.memfd_create(f"baton-{name}")
+        os.ftruncate(descriptor, -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)
+        return cls(name, descriptor)
+
+    @classmethod
+    def find(cls, name: str, pid: int | str = "[0-9]*") -> Self | None:
+        """The segment of this name that one of this user's processes holds, if there is one."""
+        for process in Path("/proc").glob(str(pid)):
+            with contextlib.suppress(OSError):  # The process has gone, or is closed to us.
+                if process.stat().st_uid == os.getuid():
+                    for link in (process / "fd").iterdir():
+                        if _leads_to(link, name):
+                            return cls(name, os.open(link, os.O_RDWR))
+        return None
+
+    @classmethod
+    def join(cls, name: str, size_bytes: int) -> Self:
+        """The host's segment of this name, created by whoever asks first."""
+        with (cache_folder() / "segments.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return cls.find(name) or cls.create(name, size_bytes)
+
+    def use_huge_pages(self, size_bytes: int) -> None:
+        """Ask for huge pages under the first `size_bytes`. A kernel that declines leaves ordinary ones."""
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(self.bytes.ctypes.data), ctypes.c_size_t(size_bytes), MADV_COLLAPSE)
+
+
+def _leads_to(link: Path, name: str) -> bool:
+    try:
+        return str(link.readlink()) == f"/memfd:baton-{name} (deleted)"
+    except FileNotFoundError:  # Closed since it was listed.
+        return False

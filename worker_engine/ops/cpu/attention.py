@@ -1,0 +1,171 @@
+"""Paged attention. Keys and values are stored as panels, so both products are `multiply`.
+
+A row's softmax and sums follow absolute positions, and the positions that it cannot see weigh exactly zero. So its
+result does not depend on which rows share its task.
+"""
+
+import numpy as np
+
+from worker_engine.ops.cpu.panels import PAIR, multiply, round_up
+from worker_engine.ops.cpu.tape import Geometry, Instruction
+from worker_engine.ops.cpu.vectors import (
+    LANES,
+    Pointer,
+    exp,
+    floats,
+    kernel,
+    larger,
+    largest,
+    load,
+    pointer,
+    spread,
+    store,
+    store_lane,
+    total,
+)
+from worker_engine.ops.interface import Step
+
+TASK_TOKENS = 16
+
+
+def scratch_floats(geometry: Geometry, max_seq_len: int) -> int:
+    """The most that one call of `attend` uses."""
+    rows = TASK_TOKENS * geometry.heads // geometry.kv_heads
+    return rows * (2 * round_up(geometry.head_dim, PAIR) + max_seq_len + 4 * PAIR)
+
+
+@kernel
+def rotate_and_store(op: Instruction, geometry: Geometry, step: Step, row: int) -> None:
+    heads, kv_heads, dim, block_size = geometry.heads, geometry.kv_heads, geometry.head_dim, geometry.block_size
+    qkv, angles = floats(op.x) + row * op.x_stride, floats(op.weight) + step.positions[row] * dim
+    for head in range(heads + kv_heads):
+        if op.extra:
+            _norm_head(qkv + head * dim, floats(op.extra) + (dim if head >= heads else 0), dim, geometry.norm_eps)
+        _rotate_head(qkv + head * dim, angles, dim // 2)
+
+    block, offset = step.slots[row] // block_size, step.slots[row] % block_size
+    for head in range(kv_heads):
+        key, value = qkv + (heads + head) * dim, qkv + (heads + kv_heads + head) * dim
+        keys = pointer(op.kv, geometry.kv_like) + (block * geometry.block_stride + head * geometry.head_stride)
+        values = keys + geometry.keys_size
+        for d in range(dim):
+            store_lane(keys + (offset // LANES * dim + d) * LANES, offset % LANES, key[d])
+            store_lane(values + (d // LANES * block_size + offset) * LANES, d % LANES, value[d])
+
+
+@kernel
+def _norm_head(head: Pointer, scale: Pointer, dim: int, eps: float) -> None:
+    squares = np.float32(0)
+    for d in range(dim):
+        squares += head[d] * head[d]
+    shrink = np.float32(1 / np.sqrt(squares / dim + eps))
+    for d in range(dim):
+        head[d] = head[d] * shrink * scale[d]
+
+
+@kernel
+def _rotate_head(head: Pointer, angles: Pointer, half: int) -> None:
+    for d in range(half):
+        low, high, cos, sin = head[d], head[half + d], angles[d], angles[half + d]
+        head[d], head[half + d] = low * cos - high * sin, high * cos + low * sin
+
+
+@kernel
+def attend(
+    op: Instruction, geometry: Geometry, step: Step, chunk: int, first: int, kv_head: int, scratch: Pointer
+) -> None:
+    """Up to `TASK_TOKENS` tokens of `chunk`, from step row `first`, for the query heads that share `kv_head`."""
+    dim, group = geometry.head_dim, geometry.heads // geometry.kv_heads
+    tokens = min(TASK_TOKENS, step.row_starts[chunk + 1] - first)
+    rows, length = tokens * group, step.positions[first] + tokens
+    width = (dim + PAIR - 1) // PAIR * PAIR
+    stride = (length // PAIR + 2) * PAIR + LANES  # An odd count of cache lines keeps rows out of each other's sets.
+    queries, outputs, scores = scratch, scratch + rows * width, scratch + 2 * rows * width
+    kv = pointer(op.kv, geometry.kv_like) + kv_head * geometry.head_stride
+
+    shrink = np.float32(1 / np.sqrt(dim))
+    for row in range(rows):
+        query = floats(op.x) + ((first + row // group) * op.x_stride + (kv_head * group + row % group) * dim)
+        for d in range(dim):
+            queries[row * width + d] = query[d] * shrink
+
+    _score(queries, width, rows, kv, geometry, step.tables[chunk], length, scores, stride)
+    for row in range(rows):
+        # The queries are spent, so each row's first cell keeps its softmax's denominator.
+        queries[row * width] = _weigh(scores + row * stride, step.positions[first + row // group] + 1, length)
+    _mix(scores, stride, rows, kv + geometry.keys_size, geometry, step.tables[chunk], length, outputs, width)
+
+    for row in range(rows):
+        y = floats(op.y) + ((first + row // group) * op.y_stride + (kv_head * group + row % group) * dim)
+        denominator = queries[row * width]
+        for d in range(dim):
+            y[d] = outputs[row * width + d] / denominator
+
+
+@kernel
+def _score(
+    queries: Pointer,
+    width: int,
+    rows: int,
+    keys: Pointer,
+    geometry: Geometry,
+    table: np.ndarray,
+    length: int,
+    scores: Pointer,
+    stride: int,
+) -> None:
+    """`scores = queries @ keys`. Lanes past a block's end hold rubbish, which the next panel or `_weigh` overwrites."""
+    start = 0
+    while start < length:
+        first, middle = _key_panel(keys, geometry, table, start)
+        second, end = _key_panel(keys, geometry, table, middle) if middle < length else (first, length)
+        multiply(queries, width, rows, geometry.head_dim, (first, second), (scores + start, scores + middle), stride, False)
+        start = end
+
+
+@kernel
+def _key_panel(keys: Pointer, geometry: Geometry, table: np.ndarray, position: int) -> tuple[Pointer, int]:
+    """The panel that starts at `position`, and where the next one starts."""
+    block, offset = position // geometry.block_size, position % geometry.block_size
+    panel = keys + (table[block] * geometry.block_stride + offset * geometry.head_dim)
+    return panel, position + min(LANES, geometry.block_size - offset)
+
+
+@kernel
+def _weigh(scores: Pointer, visible: int, length: int) -> float:
+    """Turns the first `visible` scores into softmax numerators and the rest into zeros. Returns their sum."""
+    store(scores + visible, spread(-np.inf))
+    peaks, sums = spread(-np.inf), spread(0)
+    for start in range(0, visible, LANES):
+        peaks = larger(peaks, load(scores + start))
+    peak = largest(peaks)
+    for start in range(0, visible, LANES):
+        weights = exp(load(scores + start) - peak)
+        store(scores + start, weights)
+        sums = sums + weights
+    for start in range(visible, length, LANES):
+        store(scores + start, spread(0))
+    return total(sums)
+
+
+@kernel
+def _mix(
+    weights: Pointer,
+    stride: int,
+    rows: int,
+    values: Pointer,
+    geometry: Geometry,
+    table: np.ndarray,
+    length: int,
+    outputs: Pointer,
+    width: int,
+) -> None:
+    """`outputs = weights @ values`, a block at a time, reading no slot past `length`."""
+    block_size = geometry.block_size
+    for block, start in enumerate(range(0, length, block_size)):
+        depth = min(block_size, length - start)
+        for d in range(0, geometry.head_dim, PAIR):
+            first = values + (table[block] * geometry.block_stride + d * block_size)
+            second = first + LANES * block_size if d + LANES < geometry.head_dim else first
+            ys = outputs + d, outputs + (d + LANES)
+            multiply(weights + start, stride, rows, depth, (first, second), ys, width, start > 0)

@@ -1,0 +1,161 @@
+"""The ops on CPU. Calling one records an instruction; `compile` calls the model once and keeps the tape.
+
+Weights and KV may be 16-bit; activations and sums are float32. Workers of one host map one copy of the weights.
+"""
+
+import hashlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtransfer.memory import Memory, allocate
+from kvtransfer.segment import Segment
+from worker_engine.models.spec import DecoderSpec
+from worker_engine.ops.cpu import tape
+from worker_engine.ops.cpu.cores import Seat, usable_cores
+from worker_engine.ops.cpu.draw import draw_token
+from worker_engine.ops.cpu.panels import PAIR, round_up, to_panels
+from worker_engine.ops.cpu.team import Team
+from worker_engine.ops.cpu.vectors import LANES
+from worker_engine.ops.interface import Draw, Ops, Rotary, Sizes, Step
+
+STEP_TOKENS_PER_CORE = 144
+FORMATS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Where activations will be when the tape is played."""
+
+    values: Tensor  # [most rows, width], a view of padded rows
+    on_picked: bool
+
+
+class Panels(NamedTuple):
+    address: int
+    outputs: int
+    depth: int
+    bias: Tensor | None
+
+
+class CpuOps(Ops[Buffer, Panels]):
+    device = torch.device("cpu")
+    kv_layout = "panels"
+
+    def __init__(self, spec: DecoderSpec, sizes: Sizes, weights_origin: str) -> None:
+        super().__init__(spec, sizes)
+        keys_size = round_up(sizes.block_size, LANES) * spec.head_dim
+        head_stride = keys_size + sizes.block_size * round_up(spec.head_dim, LANES)
+        self._geometry = tape.Geometry(
+            *(FORMATS[sizes.dtype], FORMATS[sizes.kv_dtype], spec.heads, spec.kv_heads, spec.head_dim),
+            *(float(spec.norm_eps), sizes.block_size, keys_size, head_stride, spec.layers * spec.kv_heads * head_stride),
+        )
+        name = hashlib.sha256(repr((weights_origin, spec.shape, sizes.dtype)).encode()).hexdigest()[:32]
+        # Room for any padding; what stays untouched costs nothing.
+        self._weights = Segment.join(f"weights-{name}", 2 * spec.parameters * sizes.dtype.itemsize + (64 << 20))
+        self._weights_bytes = 0
+        self._seat = Seat()
+        self._instructions: list[tuple[int, ...]] = []
+        self._spare: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
+        self._kept: list[object] = []  # What the tape's addresses point into.
+
+    @property
+    def step_tokens(self) -> int:
+        """Enough to reach full speed, and few enough that cancels and new prompts wait only a moment."""
+        return min(self.sizes.max_num_tokens, max(STEP_TOKENS_PER_CORE * usable_cores(), self.sizes.max_batch_size))
+
+    @property
+    def block_bytes(self) -> int:
+        return self._geometry.block_stride * self.sizes.kv_dtype.itemsize
+
+    def allocate_pool(self, blocks: int) -> Memory:
+        self._pool = allocate(blocks * self.block_bytes, self.device)
+        return self._pool
+
+    def compile(self, model: Callable[[Step], Buffer]) -> Callable[[Step], Tensor]:
+        self._weights.use_huge_pages(self._weights_bytes)
+        logits = model(Step.of([], self.sizes.block_size))
+        team = Team(np.array(self._instructions, tape.INSTRUCTION), self._geometry, self.spec.max_seq_len, self._seat)
+        self._instructions = []
+
+        def forward(step: Step) -> Tensor:
+            team.play(step)
+            return logits.values[: len(step.picked) if logits.on_picked else len(step.tokens)]
+
+        self._kept.append(model)
+        return forward
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [draw_token(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+
+    def rest(self) -> None:
+        self._seat.rest()
+
+    def constant(self, values: Tensor) -> Tensor:
+        padded = torch.zeros(values.numel() + PAIR)
+        self._kept.append(padded)
+        return padded[: values.numel()].view(values.shape).copy_(values)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Panels:
+        address = self._store(to_panels(weight, self.sizes.dtype, PAIR))
+        return Panels(address, len(weight), weight.shape[1], None if bias is None else self.constant(bias))
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Panels:
+        pairs = torch.stack([to_panels(weight, self.sizes.dtype, LANES) for weight in (gate, up)], dim=1)
+        return Panels(self._store(pairs), len(gate), gate.shape[1], None)
+
+    def embed(self, table: Panels, step: Step) -> Buffer:
+        y = self._buffer(table.depth, on_picked=False)
+        return self._record(tape.EMBED, y, y, table.address)
+
+    def pick(self, x: Buffer, step: Step) -> Buffer:
+        return self._record(tape.PICK, x, self._buffer(x.values.shape[1], on_picked=True))
+
+    def norm(self, x: Buffer, scale: Tensor) -> Buffer:
+        return self._record(tape.NORM, x, self._buffer(len(scale), x.on_picked), scale.data_ptr())
+
+    def linear(self, x: Buffer, matrix: Panels) -> Buffer:
+        return self._record(tape.LINEAR, x, self._buffer(matrix.outputs, x.on_picked), matrix.address, matrix.bias)
+
+    def add_linear(self, residual: Buffer, x: Buffer, matrix: Panels) -> Buffer:
+        return self._record(tape.LINEAR, x, residual, matrix.address, matrix.bias, adds=True)
+
+    def gated_linear(self, x: Buffer, matrix: Panels) -> Buffer:
+        return self._record(tape.GATED_LINEAR, x, self._buffer(matrix.outputs, x.on_picked), matrix.address)
+
+    def rotate_and_store(self, qkv: Buffer, rotary: Rotary, layer: int, step: Step) -> Buffer:
+        """The queries stay where they are, at the head of each row."""
+        return self._record(tape.ROTATE_AND_STORE, qkv, qkv, rotary.angles.data_ptr(), rotary.head_norms, layer=layer)
+
+    def attend(self, queries: Buffer, layer: int, step: Step) -> Buffer:
+        y = self._buffer(self.spec.heads * self.spec.head_dim, on_picked=False)
+        return self._record(tape.ATTEND, queries, y, layer=layer)
+
+    def _store(self, panels: Tensor) -> int:
+        """Every worker writes the same bytes to the same place, so none need wait for another."""
+        start, self._weights_bytes = self._weights_bytes, self._weights_bytes + round_up(panels.nbytes, 64)
+        target = torch.from_numpy(self._weights.bytes[start : start + panels.nbytes])
+        return target.view(panels.dtype).view(panels.shape).copy_(panels).data_ptr()
+
+    def _buffer(self, width: int, on_picked: bool) -> Buffer:
+        """Its memory is handed out again once the model lets go of it, so all layers reuse a few warm buffers."""
+        spare = self._spare[width, on_picked]
+        # The extra vector keeps rows whose width is a power of two out of each other's cache sets.
+        values = spare.pop() if spare else torch.empty(self.step_tokens, round_up(width, PAIR) + LANES)[:, :width]
+        buffer = Buffer(values, on_picked)
+        weakref.finalize(buffer, spare.append, values)
+        return buffer
+
+    def _record(
+        self, kind: int, x: Buffer, y: Buffer, weight: int = 0, extra: Tensor | None = None, *, adds: bool = False, layer: int = 0
+    ) -> Buffer:
+        operands = [size for v in (x.values, y.values) for size in (v.data_ptr(), v.stride(0), v.shape[1])]
+        kv = self._pool.bytes.data_ptr() + layer * self.block_bytes // self.spec.layers
+        self._instructions.append((kind, y.on_picked, *operands, weight, 0 if extra is None else extra.data_ptr(), adds, kv))
+        return y

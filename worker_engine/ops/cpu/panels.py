@@ -1,0 +1,85 @@
+"""The one matrix product behind linear layers and both halves of attention.
+
+A panel is `[depth, 16]`: sixteen outputs' weights, a block's keys, or sixteen dimensions of its values. Every
+output is one chain of multiply-adds down its panel, so how the rows are tiled cannot change it.
+"""
+
+from typing import Any
+
+import torch
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from worker_engine.ops.cpu import vectors
+from worker_engine.ops.cpu.vectors import FLOATS, I32, I64, LANES, Pointer, kernel
+
+PAIR = 2 * LANES
+PREFETCH_VECTORS = 48
+
+# How many vectors of sums stay in registers: three quarters of them, on AVX-512 and on AVX2 and NEON alike.
+_features = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+SUMS = 24 if "+avx512f" in _features else 6
+TILE_ROWS = min(SUMS, 12)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def to_panels(weight: torch.Tensor, dtype: torch.dtype, multiple: int) -> torch.Tensor:
+    """`[outputs, depth]` as `[panels, depth, 2, 8]` (or `8, 2`), with outputs padded to a `multiple` by zeros."""
+    outputs, depth = weight.shape
+    padded = torch.nn.functional.pad(weight.to(dtype), (0, 0, 0, -outputs % multiple)).view(-1, 2, LANES // 2, depth)
+    return padded.permute(0, 3, 2, 1) if dtype == torch.bfloat16 else padded.permute(0, 3, 1, 2)
+
+
+@kernel
+def multiply(
+    x: Pointer, x_stride: int, rows: int, depth: int, panels: Any, ys: Any, y_stride: int, add: bool
+) -> None:
+    """`y = x @ panel`, or `y += x @ panel`, for a pair of panels and their pair of outputs."""
+    for row in range(0, rows, TILE_ROWS):
+        y_start = row * y_stride
+        tile_ys = ys[0] + y_start, ys[1] + y_start
+        _tile(x + row * x_stride, x_stride, min(rows - row, TILE_ROWS), depth, panels, tile_ys, y_stride, add)
+
+
+@intrinsic
+def _tile(_: Any, x: Any, x_stride: Any, rows: Any, depth: Any, panels: Any, ys: Any, y_stride: Any, add: Any) -> Any:
+    """`multiply` for up to `TILE_ROWS` rows. Emits a loop for each height, whose sums never leave the registers."""
+    element = panels.dtype.dtype
+
+    def emit(b: ir.IRBuilder, *args: ir.Value) -> None:
+        x, x_stride, rows, depth, panels, ys, y_stride, add = args
+
+        def emit_pass(height: int, sides: tuple[int, ...]) -> None:
+            zeros = FLOATS([0.0] * LANES)
+            sums = {(row, side): cgutils.alloca_once_value(b, zeros) for side in sides for row in range(height)}
+            with cgutils.for_range(b, depth) as loop:
+                weights = {}
+                for side in sides:
+                    address = b.gep(b.extract_value(panels, side), [b.mul(loop.index, I64(LANES))])
+                    ahead = b.bitcast(b.gep(address, [I64(PREFETCH_VECTORS * LANES)]), cgutils.voidptr_t)
+                    vectors.call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+                    weights[side] = vectors.emit_load(b, address, element)
+                for row in range(height):
+                    value = vectors.emit_spread(b, b.load(b.gep(x, [b.add(b.mul(x_stride, I64(row)), loop.index)])))
+                    for side in sides:
+                        b.store(vectors.emit_fma(b, value, weights[side], b.load(sums[row, side])), sums[row, side])
+            targets = {(row, side): b.gep(b.extract_value(ys, side), [b.mul(y_stride, I64(row))]) for row, side in sums}
+            with b.if_then(add):
+                for place, target in targets.items():
+                    b.store(b.fadd(vectors.emit_load(b, target), b.load(sums[place])), sums[place])
+            for place, target in targets.items():
+                vectors.emit_store(b, target, b.load(sums[place]))
+
+        for height in range(1, TILE_ROWS + 1):
+            with b.if_then(b.icmp_signed("==", rows, I64(height))):
+                both_fit = 2 * height < SUMS or SUMS > 6
+                for sides in [(0, 1)] if both_fit else [(0,), (1,)]:
+                    emit_pass(height, sides)
+
+    size = types.int64
+    return vectors.emits(types.void(x, size, size, size, panels, ys, size, types.boolean), emit)

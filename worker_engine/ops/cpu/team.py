@@ -1,0 +1,177 @@
+"""The threads that play a tape.
+
+A step's tasks are numbered through all its instructions. A thread takes the next number, waits until every task of
+the earlier instructions is done, and runs it. There is no barrier that counts threads, so one can join or leave
+between any two tasks: that is how a worker yields cores to its neighbours in the middle of a step.
+"""
+
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from worker_engine.ops.cpu import attention, cores, kernels
+from worker_engine.ops.cpu.panels import PAIR
+from worker_engine.ops.cpu.tape import (
+    ATTEND,
+    EMBED,
+    GATED_LINEAR,
+    LINEAR,
+    NORM,
+    PICK,
+    Geometry,
+    Instruction,
+)
+from worker_engine.ops.cpu.vectors import I64, LANES, Pointer, emits, floats, kernel, pointer
+from worker_engine.ops.interface import Step
+
+ROWWISE_TASK_ROWS = 8
+LINEAR_TASK_ROWS = 48
+LINEAR_TASK_PAIRS = 3
+SPINS_BEFORE_YIELD = 2000
+BENCHED_SLEEP_US = 300
+TAKEN, DONE = 0, 16  # The two counters, a cache line apart.
+
+sched_yield = types.ExternalFunction("sched_yield", types.int32())
+usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
+
+
+class Team:
+    """The calling thread, and a helper for each further core."""
+
+    def __init__(self, tape: np.ndarray, geometry: Geometry, max_seq_len: int, seat: cores.Seat) -> None:
+        self._size = cores.usable_cores()
+        self._shared = tape, geometry, seat.board, seat.index, self._size
+        size = max(attention.scratch_floats(geometry, max_seq_len), LINEAR_TASK_ROWS * PAIR)
+        self._scratch = [np.empty(size, np.float32) for _ in range(self._size)]
+        self._inboxes: list[SimpleQueue[tuple[Any, ...]]] = [SimpleQueue() for _ in range(1, self._size)]
+        for rank, inbox in enumerate(self._inboxes, start=1):
+            threading.Thread(target=self._help, args=(rank, inbox), name=f"kernels-{rank}", daemon=True).start()
+
+    def play(self, step: Step) -> None:
+        starts = step.row_starts.tolist()
+        spans = [
+            (chunk, row)
+            for chunk in range(len(step.lengths))
+            for row in reversed(range(starts[chunk], starts[chunk + 1], attention.TASK_TOKENS))  # Longest first.
+        ]
+        # Fresh counters: a helper that wakes after its step has ended finds nothing left to take.
+        work = step, np.array(spans, np.int32), np.zeros(DONE + 1, np.int64)
+        for inbox in self._inboxes:
+            inbox.put(work)
+        _play(*work, *self._shared, 0, self._scratch[0])
+
+    def _help(self, rank: int, inbox: SimpleQueue[tuple[Any, ...]]) -> None:
+        while True:
+            _play(*inbox.get(), *self._shared, rank, self._scratch[rank])
+
+
+@numba.njit(nogil=True, cache=True, _nrt=False, error_model="numpy")
+def _play(
+    step: Step,
+    spans: np.ndarray,
+    counters: np.ndarray,
+    tape: np.ndarray,
+    geometry: Geometry,
+    board: np.ndarray,
+    seat: int,
+    team_size: int,
+    rank: int,
+    scratch: np.ndarray,
+) -> None:
+    taken, done = pointer(counters.ctypes.data, counters[0]) + TAKEN, pointer(counters.ctypes.data, counters[0]) + DONE
+    tasks = 0
+    for index in range(len(tape)):
+        tasks += _count_tasks(tape[index], geometry, step, spans)
+
+    index, start, end = -1, 0, 0  # The instruction that this thread has reached, and its tasks.
+    while _read(taken) < tasks:
+        if rank == 0:
+            cores.claim(board, seat)
+        elif rank >= cores.share(board, seat, team_size):
+            usleep(BENCHED_SLEEP_US)
+            continue
+        task = _increment(taken)
+        if task >= tasks:
+            break
+        while task >= end:
+            index += 1
+            start, end = end, end + _count_tasks(tape[index], geometry, step, spans)
+        _wait(done, start)
+        _run_task(tape[index], geometry, step, spans, task - start, floats(scratch.ctypes.data))
+        _increment(done)
+    if rank == 0:
+        _wait(done, tasks)
+
+
+@kernel
+def _count_tasks(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray) -> int:
+    if op.kind == ATTEND:
+        return len(spans) * geometry.kv_heads
+    if op.kind == LINEAR or op.kind == GATED_LINEAR:  # noqa: SIM109
+        return _ceil(_rows(op, step), LINEAR_TASK_ROWS) * _ceil(_pairs(op), LINEAR_TASK_PAIRS)
+    return _ceil(_rows(op, step), ROWWISE_TASK_ROWS)
+
+
+@kernel
+def _run_task(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray, task: int, scratch: Pointer) -> None:
+    if op.kind == ATTEND:
+        kv_head, span = divmod(task, len(spans))
+        attention.attend(op, geometry, step, spans[span, 0], spans[span, 1], kv_head, scratch)
+    elif op.kind == LINEAR or op.kind == GATED_LINEAR:  # noqa: SIM109
+        band, strip = divmod(task, _ceil(_pairs(op), LINEAR_TASK_PAIRS))
+        row, first = band * LINEAR_TASK_ROWS, strip * LINEAR_TASK_PAIRS
+        rows = min(LINEAR_TASK_ROWS, _rows(op, step) - row)
+        for pair in range(first, min(first + LINEAR_TASK_PAIRS, _pairs(op))):
+            if op.kind == LINEAR:
+                kernels.linear(op, geometry, row, rows, pair)
+            else:
+                kernels.gated_linear(op, geometry, row, rows, pair, scratch)
+    else:
+        for row in range(task * ROWWISE_TASK_ROWS, min((task + 1) * ROWWISE_TASK_ROWS, _rows(op, step))):
+            if op.kind == EMBED:
+                kernels.embed(op, geometry, step, row)
+            elif op.kind == PICK:
+                kernels.pick(op, step, row)
+            elif op.kind == NORM:
+                kernels.norm(op, geometry, row)
+            else:
+                attention.rotate_and_store(op, geometry, step, row)
+
+
+@kernel
+def _rows(op: Instruction, step: Step) -> int:
+    return len(step.picked) if op.on_picked else len(step.tokens)
+
+
+@kernel
+def _pairs(op: Instruction) -> int:
+    return _ceil(op.y_width, LANES if op.kind == GATED_LINEAR else PAIR)
+
+
+@kernel
+def _ceil(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@kernel
+def _wait(counter: Pointer, count: int) -> None:
+    spins = 0
+    while _read(counter) < count:
+        spins += 1
+        if spins > SPINS_BEFORE_YIELD:  # The task that we wait for may need this very core.
+            sched_yield()
+
+
+@intrinsic
+def _read(_: Any, counter: Any) -> Any:
+    return emits(types.int64(counter), lambda b, address: b.load_atomic(address, "acquire", 8, typ=I64))
+
+
+@intrinsic
+def _increment(_: Any, counter: Any) -> Any:
+    return emits(types.int64(counter), lambda b, address: b.atomic_rmw("add", address, I64(1), "acq_rel"))

@@ -1,0 +1,1 @@
+"""Triton kernels, FlashAttention where it is installed, and CUDA graphs for decode."""

@@ -1,0 +1,118 @@
+"""The ops in plain torch: the oracle for the tuned ones, and what they fall back on."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvtransfer.memory import Memory, allocate
+from worker_engine.models.spec import DecoderSpec
+from worker_engine.ops.interface import Draw, Ops, Rotary, Sizes, Step
+
+
+class Dense(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class ReferenceOps(Ops[Tensor, Dense]):
+    kv_layout = "token-major"
+    pool: Tensor  # [blocks, layers, 2, block_size, kv_heads, head_dim]
+
+    def __init__(self, spec: DecoderSpec, sizes: Sizes, device: torch.device) -> None:
+        super().__init__(spec, sizes)
+        self.device = device
+        self._block_shape = spec.layers, 2, sizes.block_size, spec.kv_heads, spec.head_dim
+
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(self._block_shape) * self.sizes.kv_dtype.itemsize
+
+    def allocate_pool(self, blocks: int) -> Memory:
+        memory = allocate(blocks * self.block_bytes, self.device)
+        self.pool = memory.bytes.view(self.sizes.kv_dtype).view(blocks, *self._block_shape)
+        return memory
+
+    def compile(self, model: Callable[[Step], Tensor]) -> Callable[[Step], Tensor]:
+        return lambda step: model(Step(*(torch.from_numpy(array).to(self.device) for array in step))).float()
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        logits = logits.nan_to_num(nan=torch.finfo(logits.dtype).min)
+        tokens = logits.argmax(dim=1)
+        if any(draw.temperature for draw in draws):
+            temperature, top_k, top_p, min_p, uniform = torch.tensor(draws, device=logits.device).T[:, :, None]
+            weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+            floor = min_p
+            if any(draw.top_k or draw.top_p < 1 for draw in draws):
+                floor = floor.maximum(_lightest_kept(weights, top_k.long(), top_p))
+            mass = weights.where(weights >= floor, 0).cumsum(dim=1, dtype=torch.float64)
+            drawn = (mass <= uniform.clamp(max=1 - 2**-24) * mass[:, -1:]).sum(dim=1)
+            tokens = drawn.where(temperature[:, 0] > 0, tokens)
+        return tokens.tolist()
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.to(self.device, torch.float32).contiguous()
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Dense:
+        place = self.device, self.sizes.dtype
+        return Dense(weight.to(*place), None if bias is None else bias.to(*place))
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Dense:
+        return self.matrix(torch.cat([gate, up]))
+
+    def embed(self, table: Dense, step: Step) -> Tensor:
+        return functional.embedding(step.tokens, table.weight)
+
+    def pick(self, x: Tensor, step: Step) -> Tensor:
+        return x.index_select(0, step.picked)
+
+    def norm(self, x: Tensor, scale: Tensor) -> Tensor:
+        return (functional.rms_norm(x.float(), x.shape[-1:], eps=self.spec.norm_eps) * scale).to(x.dtype)
+
+    def linear(self, x: Tensor, matrix: Dense) -> Tensor:
+        return functional.linear(x, *matrix)
+
+    def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
+        residual.addmm_(x, matrix.weight.T)
+        return residual if matrix.bias is None else residual.add_(matrix.bias)
+
+    def gated_linear(self, x: Tensor, matrix: Dense) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rotate_and_store(self, qkv: Tensor, rotary: Rotary, layer: int, step: Step) -> Tensor:
+        spec, block_size = self.spec, self.sizes.block_size
+        queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, *[spec.kv_heads] * 2], dim=1)
+        if rotary.head_norms is not None:
+            queries, keys = self.norm(queries, rotary.head_norms[0]), self.norm(keys, rotary.head_norms[1])
+        cos, sin = rotary.angles[step.positions, None].unbind(dim=2)  # [rows, 1, head_dim / 2]
+
+        def rotate(heads: Tensor) -> Tensor:
+            low, high = heads.chunk(2, dim=2)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(qkv.dtype)
+
+        for side, heads in enumerate([rotate(keys), values]):
+            self.pool[:, layer, side][step.slots // block_size, step.slots % block_size] = heads.to(self.pool.dtype)
+        return rotate(queries).flatten(1)
+
+    def attend(self, queries: Tensor, layer: int, step: Step) -> Tensor:
+        outputs = []
+        chunks = queries.unflatten(1, (self.spec.heads, -1)).split(step.row_starts.diff().tolist())
+        for chunk, length, table in zip(chunks, step.lengths.tolist(), step.tables, strict=True):
+            keys, values = (self.pool[table, layer, side].flatten(0, 1)[:length].to(chunk.dtype) for side in (0, 1))
+            visible = torch.ones(len(chunk), length, dtype=torch.bool, device=self.device).tril(length - len(chunk))
+            by_head = chunk.transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1)
+            outputs.append(functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1))
+        return torch.cat(outputs).flatten(1)
+
+
+def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The weight of the last token that top-k and then top-p keep: `[rows, 1]`."""
+    vocab = weights.shape[1]
+    ranked = weights.sort(dim=1, descending=True).values
+    kth = ranked.gather(1, top_k.where(top_k > 0, vocab).clamp(max=vocab) - 1)
+    mass = ranked.where(ranked >= kth, 0).cumsum(dim=1, dtype=torch.float64)
+    return ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True))
