@@ -1,5 +1,6 @@
 """A pool's memory: bytes on the host or on a GPU, allocated so that peers on the same host can map them."""
 
+import ctypes
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,3 +46,16 @@ def merge(ranges: Sequence[Range]) -> list[Range]:
         else:
             merged.append(Range(source, target, size))
     return merged
+
+
+def copy(source: torch.Tensor, target: torch.Tensor, ranges: Sequence[Range]) -> None:
+    """Within this process. Returns once the bytes are there; holds neither the GIL nor the GPU's main stream."""
+    gpus = [tensor.device for tensor in (source, target) if tensor.is_cuda]
+    if not gpus:
+        for start, to, size in ranges:
+            ctypes.memmove(target[to : to + size].data_ptr(), source[start : start + size].data_ptr(), size)
+        return
+    with torch.cuda.Stream(gpus[0]) as stream:
+        for start, to, size in ranges:
+            target[to : to + size].copy_(source[start : start + size], non_blocking=True)
+        stream.synchronize()

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+STUBS ?= .
+
+.PHONY: run test lint stubs check-stubs
+
+run: .venv/installed
+	$(BIN)/baton serve $(MODEL)
+
+test: .venv/installed
+	$(BIN)/python -m tests.models
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# An old protoc, kept apart: what it writes loads on every protobuf and grpcio that Baton supports.
+.venv/protoc/installed:
+	$(PYTHON) -m venv .venv/protoc
+	.venv/protoc/bin/pip install --quiet grpcio-tools==1.62.3 'setuptools<80'
+	touch $@
+
+stubs: .venv/protoc/installed
+	.venv/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) \
+		--grpc_python_out=$(STUBS) proto/baton/worker.proto
+
+check-stubs:
+	mkdir -p build/stubs
+	$(MAKE) stubs STUBS=build/stubs
+	for stub in build/stubs/baton/*; do cmp $$stub baton/$$(basename $$stub) || exit 1; done

@@ -1,0 +1,22 @@
+"""A block's key is a SHA-256 chain over its salt and every token up to its end, so equal keys mean equal KV."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+BlockKey = bytes
+
+
+def root_key(cache_salt: str) -> BlockKey:
+    """The parent of a sequence's first block."""
+    return sha256(b"salt" + sha256(cache_salt.encode()).digest()).digest()
+
+
+def block_keys(parent: BlockKey, tokens: Sequence[int], block_size: int) -> list[BlockKey]:
+    """A key for each full block of `tokens`, which follow the block `parent`."""
+    data, block_bytes = array("I", tokens).tobytes(), 4 * block_size
+    keys = []
+    for end in range(block_bytes, len(data) + 1, block_bytes):
+        parent = sha256(parent + data[end - block_bytes : end]).digest()
+        keys.append(parent)
+    return keys

@@ -1,0 +1,73 @@
+"""Grammars, compiled by llguidance. The orchestrator compiles one to check it, and each worker to enforce it."""
+
+import contextlib
+import functools
+
+from llguidance import LLMatcher, LLTokenizer
+
+from baton.checkpoint import Checkpoint
+
+CACHED_GRAMMARS = 128
+
+
+class GrammarError(Exception):
+    """The grammar is invalid, unsupported or over budget."""
+
+
+class Grammar:
+    """A matcher that catches up with whatever tokens it is shown, so it cannot miss one, wherever it was built."""
+
+    def __init__(self, matcher: LLMatcher, eos_tokens: list[int]) -> None:
+        self._matcher = matcher
+        self._eos_tokens = eos_tokens
+        self._consumed = 0
+        self._ended = False
+
+    def allowed(self, tokens: list[int]) -> bytes:
+        """A bit for each token that may follow `tokens`, which extend those of the last call."""
+        for token in tokens[self._consumed :]:
+            self._ended = self._ended or token in self._eos_tokens  # Only `ignore_eos` goes on from there.
+            if not self._ended:
+                self._matcher.consume_token(token)
+        self._consumed = len(tokens)
+        mask = self._matcher.compute_bitmask()
+        _raise_error_of(self._matcher)
+        return sum(1 << token for token in set(self._eos_tokens)).to_bytes(len(mask), "little") if self._ended else mask
+
+
+class GrammarCompiler:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile_anew)
+
+    def compile(self, source: str) -> Grammar:
+        """Can take a second or two, without the GIL: llguidance's own limits on fuel and states are the budget."""
+        return Grammar(self._compile(source).deep_copy(), self.tokenizer.eos_tokens)
+
+    def warm_up(self) -> None:
+        with contextlib.suppress(GrammarError):  # Only a guided request needs to hear of it.
+            _ = self.tokenizer
+
+    @functools.cached_property
+    def tokenizer(self) -> LLTokenizer:
+        checkpoint = self._checkpoint
+        if not checkpoint.eos_tokens:
+            raise GrammarError("the model has no eos_token_id, so a guided answer could not end")
+        try:
+            return LLTokenizer(checkpoint.tokenizer_json, checkpoint.vocab_size, checkpoint.eos_tokens)
+        except ValueError as error:
+            raise GrammarError(f"guided decoding does not support this model's tokenizer: {error}") from None
+
+    def _compile_anew(self, source: str) -> LLMatcher:
+        matcher = LLMatcher(self.tokenizer, source, log_level=0)
+        _raise_error_of(matcher)
+        if warnings := matcher.get_grammar_warnings():  # Each names a constraint that would be ignored.
+            raise GrammarError(warnings[0])
+        matcher.compute_bitmask()
+        _raise_error_of(matcher)
+        return matcher
+
+
+def _raise_error_of(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise GrammarError(matcher.get_error().split("<state>")[0].strip()[:1000])
