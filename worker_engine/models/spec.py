@@ -29,7 +29,9 @@ class DecoderSpec:
     def from_config(cls, config: dict[str, Any], max_seq_len: int | None = None) -> Self:
         architecture = (config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"])[0]
         if architecture not in ARCHITECTURES:
-            raise ConfigError(f"architecture {architecture} is not implemented; Baton serves {', '.join(ARCHITECTURES)}")
+            raise ConfigError(
+                f"architecture {architecture} is not implemented; Baton serves {', '.join(ARCHITECTURES)}"
+            )
         family = architecture.removesuffix("ForCausalLM")
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
         attention_bias = family in ("Llama", "Qwen3") and config.get("attention_bias", False)

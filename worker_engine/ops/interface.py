@@ -9,20 +9,11 @@ import numpy as np
 import torch
 
 from kvtransfer.memory import Memory
+from worker_engine.batch import Chunk
 from worker_engine.models.spec import DecoderSpec
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
-
-
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence, to be computed in one step."""
-
-    tokens: Sequence[int]
-    start: int
-    blocks: Sequence[int]
-    picks: int
-    """How many of its last tokens need logits."""
 
 
 class Step(NamedTuple):
@@ -114,7 +105,7 @@ class Ops(ABC, Generic[Rows, Matrix]):
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         """A token for each row, whatever the row holds: NaN counts as minus infinity."""
 
-    def rest(self) -> None:  # noqa: B027
+    def rest(self) -> None:
         """No step is coming for now."""
 
     @abstractmethod
@@ -152,7 +143,7 @@ class Ops(ABC, Generic[Rows, Matrix]):
 
     @abstractmethod
     def rotate_and_store(self, qkv: Rows, rotary: Rotary, layer: int, step: Step) -> Rows:
-        """Rotates queries and keys, writes keys and values to the pool, and returns the queries. May overwrite `qkv`."""
+        """Rotates queries and keys, stores keys and values, and returns the queries. May overwrite `qkv`."""
 
     @abstractmethod
     def attend(self, queries: Rows, layer: int, step: Step) -> Rows:

@@ -119,7 +119,9 @@ def _score(
     while start < length:
         first, middle = _key_panel(keys, geometry, table, start)
         second, end = _key_panel(keys, geometry, table, middle) if middle < length else (first, length)
-        multiply(queries, width, rows, geometry.head_dim, (first, second), (scores + start, scores + middle), stride, False)
+        multiply(
+            queries, width, rows, geometry.head_dim, (first, second), (scores + start, scores + middle), stride, False
+        )
         start = end
 
 

@@ -35,7 +35,7 @@ def _lightest_kept(weights: np.ndarray, draw: Draw) -> float:
         total = float(weights.sum())
         # Together, the tokens under this weight make up less than what top-p cuts.
         ranked = np.sort(weights[weights >= min(1, total * (1 - draw.top_p) / len(weights))])[::-1]
-        last = np.searchsorted(ranked.cumsum(dtype=np.float64), draw.top_p * total)
+        last = int(np.searchsorted(ranked.cumsum(dtype=np.float64), draw.top_p * total))
         floor = float(ranked[min(last, len(ranked) - 1)])
     return floor
 

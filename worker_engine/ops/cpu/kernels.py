@@ -58,7 +58,9 @@ def gated_linear(op: Instruction, geometry: Geometry, row: int, rows: int, pair:
 
 
 @kernel
-def _multiply_pair(op: Instruction, geometry: Geometry, row: int, rows: int, pair: int, y: Pointer, stride: int) -> None:
+def _multiply_pair(
+    op: Instruction, geometry: Geometry, row: int, rows: int, pair: int, y: Pointer, stride: int
+) -> None:
     depth = op.x_width
     panel = pointer(op.weight, geometry.weight_like) + pair * depth * PAIR
     x = floats(op.x) + row * op.x_stride

@@ -54,7 +54,13 @@ class CpuOps(Ops[Buffer, Panels]):
         head_stride = keys_size + sizes.block_size * round_up(spec.head_dim, LANES)
         self._geometry = tape.Geometry(
             *(FORMATS[sizes.dtype], FORMATS[sizes.kv_dtype], spec.heads, spec.kv_heads, spec.head_dim),
-            *(float(spec.norm_eps), sizes.block_size, keys_size, head_stride, spec.layers * spec.kv_heads * head_stride),
+            *(
+                float(spec.norm_eps),
+                sizes.block_size,
+                keys_size,
+                head_stride,
+                spec.layers * spec.kv_heads * head_stride,
+            ),
         )
         name = hashlib.sha256(repr((weights_origin, spec.shape, sizes.dtype)).encode()).hexdigest()[:32]
         # Room for any padding; what stays untouched costs nothing.
@@ -153,9 +159,19 @@ class CpuOps(Ops[Buffer, Panels]):
         return buffer
 
     def _record(
-        self, kind: int, x: Buffer, y: Buffer, weight: int = 0, extra: Tensor | None = None, *, adds: bool = False, layer: int = 0
+        self,
+        kind: int,
+        x: Buffer,
+        y: Buffer,
+        weight: int = 0,
+        extra: Tensor | None = None,
+        *,
+        adds: bool = False,
+        layer: int = 0,
     ) -> Buffer:
         operands = [size for v in (x.values, y.values) for size in (v.data_ptr(), v.stride(0), v.shape[1])]
         kv = self._pool.bytes.data_ptr() + layer * self.block_bytes // self.spec.layers
-        self._instructions.append((kind, y.on_picked, *operands, weight, 0 if extra is None else extra.data_ptr(), adds, kv))
+        self._instructions.append(
+            (kind, y.on_picked, *operands, weight, 0 if extra is None else extra.data_ptr(), adds, kv)
+        )
         return y

@@ -36,9 +36,7 @@ def to_panels(weight: torch.Tensor, dtype: torch.dtype, multiple: int) -> torch.
 
 
 @kernel
-def multiply(
-    x: Pointer, x_stride: int, rows: int, depth: int, panels: Any, ys: Any, y_stride: int, add: bool
-) -> None:
+def multiply(x: Pointer, x_stride: int, rows: int, depth: int, panels: Any, ys: Any, y_stride: int, add: bool) -> None:
     """`y = x @ panel`, or `y += x @ panel`, for a pair of panels and their pair of outputs."""
     for row in range(0, rows, TILE_ROWS):
         y_start = row * y_stride

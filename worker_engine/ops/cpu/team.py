@@ -112,7 +112,7 @@ def _play(
 def _count_tasks(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray) -> int:
     if op.kind == ATTEND:
         return len(spans) * geometry.kv_heads
-    if op.kind == LINEAR or op.kind == GATED_LINEAR:  # noqa: SIM109
+    if op.kind == LINEAR or op.kind == GATED_LINEAR:
         return _ceil(_rows(op, step), LINEAR_TASK_ROWS) * _ceil(_pairs(op), LINEAR_TASK_PAIRS)
     return _ceil(_rows(op, step), ROWWISE_TASK_ROWS)
 
@@ -122,7 +122,7 @@ def _run_task(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray
     if op.kind == ATTEND:
         kv_head, span = divmod(task, len(spans))
         attention.attend(op, geometry, step, spans[span, 0], spans[span, 1], kv_head, scratch)
-    elif op.kind == LINEAR or op.kind == GATED_LINEAR:  # noqa: SIM109
+    elif op.kind == LINEAR or op.kind == GATED_LINEAR:
         band, strip = divmod(task, _ceil(_pairs(op), LINEAR_TASK_PAIRS))
         row, first = band * LINEAR_TASK_ROWS, strip * LINEAR_TASK_PAIRS
         rows = min(LINEAR_TASK_ROWS, _rows(op, step) - row)

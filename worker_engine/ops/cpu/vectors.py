@@ -11,7 +11,7 @@ a mask widen them.
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -25,7 +25,7 @@ F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(
 FLOATS = ir.VectorType(F32, LANES)
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 
-Pointer = Vector = Any
+Pointer: TypeAlias = Any
 Emitter = Callable[..., ir.Value]
 
 # Kernels allocate nothing, so they need no reference counts, and only `Team` calls them from Python.
@@ -57,7 +57,9 @@ def _lanes(indices: Any) -> ir.Constant:
 def emit_spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     if value.type == FLOATS:
         return value
-    return builder.shuffle_vector(builder.insert_element(FLOATS(None), value, I32(0)), FLOATS(None), _lanes([0] * LANES))
+    return builder.shuffle_vector(
+        builder.insert_element(FLOATS(None), value, I32(0)), FLOATS(None), _lanes([0] * LANES)
+    )
 
 
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

@@ -1,0 +1,1 @@
+"""The context role: prefill, draw one token, hand off."""

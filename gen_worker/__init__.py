@@ -1,0 +1,1 @@
+"""The generation role: decode to the end."""

@@ -1,0 +1,60 @@
+"""The plain data that passes between the scheduler and the rest of the engine."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton import worker_pb2 as pb
+from baton.block_keys import BlockKey
+from worker_engine.job import Job
+
+
+class Chunk(NamedTuple):
+    """The consecutive tokens that one job computes in a step."""
+
+    job: Job
+    tokens: list[int]
+    start: int
+    blocks: "array[int]"
+    picks: int
+    """How many of its last tokens need logits."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Sample(NamedTuple):
+    """What came of a chunk: a token if it reached the end of what its job knows."""
+
+    token: int | None = None
+    scores: tuple[pb.Score, ...] = ()
+    error: str = ""
+
+
+@dataclass(eq=False)
+class Fetch:
+    """Blocks to fill from elsewhere. It has its own pin on them, so no late write can land in a reused block."""
+
+    job: Job
+    lenders: list[pb.Lender]
+    keys: list[BlockKey]
+    blocks: list[int]
+    tokens: int
+
+
+class Batch(NamedTuple):
+    chunks: list[Chunk]
+    fetches: list[Fetch]
+
+
+@dataclass
+class StepReport:
+    """What has happened since the last one."""
+
+    started: list[tuple[Job, pb.Started]] = field(default_factory=list)
+    tokens: list[tuple[Job, int, list[pb.Score]]] = field(default_factory=list)
+    parked: list[Job] = field(default_factory=list)
+    failures: list[tuple[Job, str]] = field(default_factory=list)
+    load: pb.Load = field(default_factory=pb.Load)
+    idle: bool = True

@@ -1,0 +1,78 @@
+"""The step loop.
+
+Other threads reach the scheduler through `scheduling`, which is never held while the model runs. They can cancel a
+job in mid-step: its blocks are then free, but only the loop allocates, so nothing reuses them until the step is over.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from baton.grammar import GrammarError
+from worker_engine.batch import Chunk, Fetch, Sample, StepReport
+from worker_engine.runner import Runner
+from worker_engine.sampler import sample
+from worker_engine.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.runner = runner
+        self.step_started_s: float | None = None
+        """None while the engine sleeps."""
+        self._scheduler = scheduler
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._stopped = False
+
+    @contextlib.contextmanager
+    def scheduling(self) -> Iterator[Scheduler]:
+        with self._lock:
+            yield self._scheduler
+        self._changed.set()
+
+    def run(self, start_fetch: Callable[[Fetch], None], publish: Callable[[StepReport], None]) -> None:
+        while not self._stopped:
+            self._changed.clear()
+            self.step_started_s = time.monotonic()
+            report = self.step(start_fetch)
+            publish(report)
+            if report.idle:
+                self.step_started_s = None
+                self.runner.ops.rest()
+                if not self._stopped:
+                    self._changed.wait()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._changed.set()
+
+    def step(self, start_fetch: Callable[[Fetch], None]) -> StepReport:
+        with self._lock:
+            batch = self._scheduler.next_batch()
+        for fetch in batch.fetches:
+            start_fetch(fetch)
+        samples = self._compute(batch.chunks) if batch.chunks else []
+        with self._lock:
+            return self._scheduler.commit(batch, samples)
+
+    def _compute(self, chunks: list[Chunk]) -> list[Sample]:
+        """A step changes nothing until it is committed, so one that raises is halved until the failure is one job's."""
+        try:
+            return sample(self.runner.forward(chunks), chunks, self.runner.ops.draw)
+        except torch.AcceleratorError:
+            raise  # The device is lost, and only a new process gets it back.
+        except Exception as error:
+            if len(chunks) == 1 and isinstance(error, GrammarError):
+                return [Sample(error=f"the grammar could not be followed: {error}")]
+            if len(chunks) == 1:
+                log.exception("a request failed")
+                return [Sample(error=f"the worker raised {type(error).__name__}; its log has the details")]
+        half = len(chunks) // 2
+        return self._compute(chunks[:half]) + self._compute(chunks[half:])

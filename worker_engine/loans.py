@@ -1,0 +1,106 @@
+"""Both ends of a loan of blocks between workers.
+
+The lender pins blocks for as long as the `Borrow` call lasts, and the call's deadline bounds that. A pull counts only
+if the lender confirms, after the last byte, that the lease held. All of it runs beside the step loop.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from queue import SimpleQueue
+
+import grpc
+
+from baton import worker_pb2 as pb
+from baton.block_keys import BlockKey
+from baton.protocol import GRPC_OPTIONS, TOKEN_HEADER, fingerprint_mismatch, split_address
+from baton.worker_pb2_grpc import WorkerStub
+from kvtransfer.memory import Range, TransferError, merge
+from kvtransfer.transports import Transports
+from worker_engine.batch import Fetch
+from worker_engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+LEASE_S = 5.0
+SLOWEST_BYTES_PER_S = 10e6
+"""A lease lasts `LEASE_S`, plus what its bytes would take at this rate."""
+
+
+class Loans:
+    def __init__(self, engine: Engine, transports: Transports, token: str) -> None:
+        self._engine = engine
+        self._runner = engine.runner
+        self._transports = transports
+        self._metadata = ((TOKEN_HEADER, token),)
+        self._endpoint = transports.endpoint(self._runner.memory)
+        self._channels: dict[str, grpc.Channel] = {}
+
+    def lend(self, asks: Iterator[pb.Ask], context: grpc.ServicerContext) -> Iterator[pb.Loan]:
+        ask = next(asks, pb.Ask())
+        if mismatch := fingerprint_mismatch(self._runner.fingerprint, ask.fingerprint):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"the workers differ in {mismatch}")
+        with self._engine.scheduling() as scheduler:
+            lease = scheduler.lend(ask.keys)
+        try:
+            with self._transports.port.offer(self._runner.memory, self._ranges(lease.blocks, lease.blocks)) as ticket:
+                yield pb.Loan(blocks=lease.blocks, endpoint=self._endpoint, ticket=ticket)
+                held = next(asks, None) is not None
+        finally:
+            with self._engine.scheduling() as scheduler:
+                scheduler.take_back(lease)
+        yield pb.Loan(held=held)
+
+    def start_fetch(self, fetch: Fetch) -> None:
+        threading.Thread(target=self._fetch, args=(fetch,), name="fetch", daemon=True).start()
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
+
+    def _fetch(self, fetch: Fetch) -> None:
+        transfers, done, block_size = [], 0, fetch.job.block_size
+        try:
+            for lender in fetch.lenders:
+                started_s = time.perf_counter()
+                count, transport = self._borrow(lender.address, fetch.keys[done:], fetch.blocks[done:])
+                if count:
+                    tokens = min(count * block_size, fetch.tokens - done * block_size)
+                    size, seconds = count * self._runner.ops.block_bytes, time.perf_counter() - started_s
+                    transfers.append(pb.Transfer(transport=transport, tokens=tokens, bytes=size, seconds=seconds))
+                    done += count
+        finally:
+            with self._engine.scheduling() as scheduler:
+                scheduler.finish_fetch(fetch, transfers)
+
+    def _borrow(self, address: str, keys: list[BlockKey], targets: list[int]) -> tuple[int, str]:
+        """How many leading blocks arrived, and by which transport."""
+        if not keys:
+            return 0, ""
+        if address not in self._channels:
+            self._channels[address] = grpc.insecure_channel(address, GRPC_OPTIONS)
+        asks: SimpleQueue[pb.Ask | None] = SimpleQueue()
+        asks.put(pb.Ask(fingerprint=self._runner.fingerprint, keys=keys))
+        timeout_s = LEASE_S + len(keys) * self._runner.ops.block_bytes / SLOWEST_BYTES_PER_S
+        answers = WorkerStub(self._channels[address]).Borrow(iter(asks.get, None), timeout_s, self._metadata)
+        try:
+            loan = next(answers)
+            ranges = self._ranges(list(loan.blocks), targets)
+            transport = self._transports.pull(split_address(address)[0], loan, self._runner.memory, ranges)
+            asks.put(pb.Ask())
+            return len(loan.blocks) if next(answers).held else 0, transport
+        except (grpc.RpcError, TransferError) as error:
+            self._channels.pop(address, None)  # If it comes back, it is a new process.
+            reason = error.details() if isinstance(error, grpc.Call) else error
+            log.warning("blocks from %s did not arrive, and will be computed: %s", address, reason)
+            return 0, ""
+        finally:
+            asks.put(None)
+            answers.cancel()
+
+    def _ranges(self, sources: list[int], targets: list[int]) -> list[Range]:
+        size = self._runner.ops.block_bytes
+        return merge(
+            [Range(source * size, target * size, size) for source, target in zip(sources, targets, strict=False)]
+        )

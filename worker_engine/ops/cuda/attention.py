@@ -1,0 +1,93 @@
+"""Two back ends for attention over one layer's `[blocks, block_size, kv_heads, head_dim]` keys and values."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+import triton
+from torch import Tensor
+
+from worker_engine.models.spec import DecoderSpec
+from worker_engine.ops.cuda import attention_kernels
+from worker_engine.ops.interface import Sizes, Step
+
+log = logging.getLogger(__name__)
+
+PROGRAMS_TO_FILL_A_GPU = 512
+MAX_SPLITS = 16
+
+
+class Attention(Protocol):
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+        """`queries` and the result are `[rows, heads, head_dim]`."""
+
+
+def choose_attention(spec: DecoderSpec, sizes: Sizes, device: torch.device) -> Attention:
+    fits = sizes.kv_dtype == sizes.dtype != torch.float32 and sizes.block_size % 16 == 0 and spec.head_dim in (64, 128)
+    if not fits or device.type != "cuda":
+        return triton_attention
+    try:
+        from vllm import vllm_flash_attn
+    except ImportError as error:
+        log.info("attention runs on Triton, since vllm-flash-attn is not usable: %s", error)
+        return triton_attention
+    version = (
+        3 if torch.cuda.get_device_capability(device)[0] == 9 and vllm_flash_attn.is_fa_version_supported(3) else 2
+    )
+    return functools.partial(flash_attention, vllm_flash_attn.flash_attn_varlen_func, version)
+
+
+def flash_attention(
+    varlen: Callable[..., Tensor], version: int, queries: Tensor, keys: Tensor, values: Tensor, step: Step
+) -> Tensor:
+    return varlen(
+        q=queries,
+        k=keys,
+        v=values,
+        cu_seqlens_q=step.row_starts,
+        max_seqlen_q=_longest_chunk(step),
+        seqused_k=step.lengths,
+        max_seqlen_k=step.tables.shape[1] * keys.shape[1],
+        block_table=step.tables,
+        causal=True,
+        fa_version=version,
+    )
+
+
+def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    (rows, heads, dim), (_, block_size, kv_heads, _) = queries.shape, keys.shape
+    chunks, padded = len(step.lengths), max(16, triton.next_power_of_2(dim))
+    decoding = rows == chunks
+    tile = 16 if decoding or queries.dtype == torch.float32 else 64
+    wanted = PROGRAMS_TO_FILL_A_GPU // (chunks * kv_heads) if decoding else 1
+    splits = min(MAX_SPLITS, triton.next_power_of_2(max(1, wanted)))
+
+    y = parts = log_sums = queries.new_empty(queries.shape)
+    if splits > 1:
+        parts = queries.new_empty((rows, heads, splits, dim), dtype=torch.float32)
+        log_sums = queries.new_empty((rows, heads, splits), dtype=torch.float32)
+    tiles = triton.cdiv(_longest_chunk(step) * heads // kv_heads, tile)
+    attention_kernels.attend[tiles * splits, kv_heads, chunks](
+        *(queries, keys, values, parts, log_sums, step.row_starts, step.lengths, step.tables),
+        *(queries.stride(0), step.tables.stride(0), keys.stride(0), math.log2(math.e) / math.sqrt(dim), splits),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        DIM=dim,
+        PADDED=padded,
+        BLOCK_SIZE=block_size,
+        ROWS=tile,
+        KEYS=32 if queries.dtype == torch.float32 else 64,
+        SPLIT=splits > 1,
+        INTERPRETED=triton.knobs.runtime.interpret,
+    )
+    if splits > 1:
+        attention_kernels.merge[(rows * heads,)](parts, log_sums, y, DIM=dim, PADDED=padded, SPLITS=splits)
+    return y
+
+
+def _longest_chunk(step: Step) -> int:
+    """A bound that shapes alone give, so that it needs no read from the device."""
+    return len(step.tokens) - len(step.lengths) + 1

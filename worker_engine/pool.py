@@ -1,0 +1,112 @@
+"""Which blocks are free, cached or active. Plain integers: the bytes are elsewhere.
+
+A block is active while pinned, cached while it is unpinned and has a key, and free otherwise. Several active blocks
+may share a key, when sequences computed the same tokens at once; the last one to be unpinned stays cached.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from baton.block_keys import BlockKey
+
+
+class BlockPool:
+    def __init__(self, size: int, *, reuse: bool = True) -> None:
+        self.size = size
+        self.reuse = reuse
+        self.cached = 0
+        self._pins = [0] * size
+        self._free = list(reversed(range(size)))
+        self._key_of: dict[int, BlockKey] = {}
+        self._holders: dict[BlockKey, list[int]] = {}
+        self._eviction_order: OrderedDict[int, None] = OrderedDict()  # Has every cached block; skips pinned ones.
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def available(self) -> int:
+        return self.free + self.cached
+
+    @property
+    def active(self) -> int:
+        return self.size - self.available
+
+    def match(self, keys: Iterable[BlockKey]) -> list[int]:
+        """The blocks that hold the leading keys."""
+        blocks = []
+        for key in keys:
+            if (holders := self._holders.get(key)) is None:
+                break
+            blocks.append(holders[0])
+        return blocks
+
+    def count_cached(self, blocks: Iterable[int]) -> int:
+        """By how much pinning these would reduce `available`."""
+        return [self._pins[block] for block in blocks].count(0)
+
+    def allocate(self, count: int) -> list[int]:
+        """Pinned blocks without keys. The caller has checked `available`."""
+        while len(self._free) < count:
+            block, _ = self._eviction_order.popitem(last=False)
+            if not self._pins[block]:
+                self.forget(block)
+        blocks = [self._free.pop() for _ in range(count)]
+        for block in blocks:
+            self._pins[block] = 1
+        return blocks
+
+    def pin(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self.cached -= not self._pins[block]
+            self._pins[block] += 1
+
+    def unpin(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):
+            self._pins[block] -= 1
+            if self._pins[block]:
+                continue
+            if (key := self._key_of.get(block)) is None:
+                self._free.append(block)
+                continue
+            self.cached += 1
+            self._eviction_order.setdefault(block)
+            if not self.reuse or len(self._holders[key]) > 1:
+                self.forget(block)
+
+    def touch(self, blocks: Sequence[int]) -> None:
+        """Marks a sequence's blocks as just used, its head last: so tails go before heads, and shared prefixes last."""
+        for block in reversed(blocks):
+            if block in self._key_of:
+                self._eviction_order[block] = None
+                self._eviction_order.move_to_end(block)
+
+    def publish(self, block: int, key: BlockKey) -> None:
+        """Lets others find a pinned block, whose bytes will not change again."""
+        twins = self._holders.setdefault(key, [])
+        twins.append(block)
+        self._key_of[block] = key
+        if not self._pins[twins[0]]:
+            self.forget(twins[0])
+
+    def forget(self, block: int) -> None:
+        """Takes the block's key away, so that it is freed: now, or when it is last unpinned."""
+        if (key := self._key_of.pop(block, None)) is None:
+            return
+        self._eviction_order.pop(block, None)
+        self._holders[key].remove(block)
+        if not self._holders[key]:
+            del self._holders[key]
+        if not self._pins[block]:
+            self.cached -= 1
+            self._free.append(block)
+
+    def audit(self, owned: Iterable[int]) -> None:
+        """Raises unless the pins are exactly `owned`, and every block is in exactly one state."""
+        pinned = Counter({block: pins for block, pins in enumerate(self._pins) if pins})
+        cached = self._key_of.keys() - pinned
+        assert pinned == Counter(owned), "a pin has no owner, or an owner has no pin"
+        assert sorted([*self._free, *cached, *pinned]) == list(range(self.size)), "a block is lost or in two states"
+        assert len(cached) == self.cached and cached <= self._eviction_order.keys(), "a cached block is uncounted"
+        assert self._key_of == {block: key for key, blocks in self._holders.items() for block in blocks}

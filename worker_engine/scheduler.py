@@ -1,0 +1,264 @@
+"""Decides which tokens each step computes, and owns every pin on the pool. Plain Python over integers.
+
+A new request, a hand-off, a preempted job and one whose worker died all start the same way: as a waiting job with
+nothing computed, admitted by `_start`.
+"""
+
+from array import array
+from bisect import insort
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from baton import worker_pb2 as pb
+from baton.block_keys import BlockKey
+from worker_engine.batch import Batch, Chunk, Fetch, Sample, StepReport
+from worker_engine.job import Job, State
+from worker_engine.planner import Plan, plan
+from worker_engine.pool import BlockPool
+from worker_engine.role import Role
+
+MAX_OVERTAKES = 32
+"""After this many later arrivals have gone first, by priority or by fitting sooner, a job lets no more by."""
+MAX_MISFITS = 64
+"""How many jobs that cannot start are passed over in one step, to find one that can."""
+MAX_SCORED_TOKENS = 256
+"""How many prompt positions get logits in one step; each costs a row of the vocabulary's size."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    step_tokens: int
+    max_seq_len: int
+
+
+@dataclass(eq=False)
+class Lease:
+    blocks: list[int]
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, role: Role, limits: Limits) -> None:
+        self.pool = pool
+        self.role = role
+        self.limits = limits
+        self._waiting: list[Job] = []  # By `_queue_order`.
+        self._running: dict[Job, None] = {}  # Those that are fetching too.
+        self._parked: set[Job] = set()
+        self._copies: set[Fetch | Lease] = set()
+        self._prefill_tokens = self._preemptions = 0
+        self._report = StepReport()
+
+    # Between steps, or during one
+
+    def add(self, job: Job) -> None:
+        if job.state is State.ENDED:
+            return
+        length = job.known + 1 if self.role.hands_off else job.longest
+        limit = min(self.limits.max_seq_len, self.pool.size * job.block_size + 1)
+        if length > limit:
+            self.fail(job, f"the request may reach {length:,} tokens, and this worker holds at most {limit:,}")
+        else:
+            insort(self._waiting, job, key=_queue_order)
+
+    def end(self, job: Job) -> None:
+        """For whatever reason, in whatever state."""
+        if job.state is State.PARKED and job.computed % job.block_size:
+            self.pool.forget(job.blocks[-1])
+        if job.state is State.WAITING and job in self._waiting:
+            self._waiting.remove(job)
+        self._parked.discard(job)
+        self._release(job, State.ENDED)
+
+    def fail(self, job: Job, message: str) -> None:
+        self.end(job)
+        self._report.failures.append((job, message))
+
+    def lend(self, keys: Iterable[BlockKey]) -> Lease:
+        lease = Lease(self.pool.match(keys))
+        self._hold(lease)
+        return lease
+
+    def take_back(self, copy: Fetch | Lease) -> None:
+        self._copies.remove(copy)
+        self.pool.unpin(copy.blocks)
+
+    def finish_fetch(self, fetch: Fetch, transfers: list[pb.Transfer]) -> None:
+        """Whatever did not arrive is computed."""
+        self.take_back(fetch)
+        if fetch.job.state is State.FETCHING:
+            self._run(fetch.job, transfers)
+
+    # A step
+
+    def next_batch(self) -> Batch:
+        runnable = self._grow()
+        started = list(self._admit())
+        runnable += [job for job, fetch in started if fetch is None]
+        shares = self.role.share_out(runnable, self.limits.step_tokens) if runnable else {}
+        return Batch(list(_cut(shares)), [fetch for _, fetch in started if fetch])
+
+    def commit(self, batch: Batch, samples: list[Sample]) -> StepReport:
+        for chunk, sample in zip(batch.chunks, samples, strict=True):
+            job = chunk.job
+            self._prefill_tokens += max(0, min(chunk.stop, len(job.record.prompt)) - chunk.start)
+            if job.state is not State.RUNNING:  # It was cancelled while the step ran.
+                continue
+            if sample.error:
+                self.fail(job, sample.error)
+                continue
+            self._advance(job, chunk.stop)
+            job.scores += sample.scores
+            if sample.token is not None:
+                self._commit_token(job, sample.token)
+        report, self._report = self._report, StepReport()
+        report.load, report.idle = self.load(), not batch.chunks
+        return report
+
+    def load(self) -> pb.Load:
+        return pb.Load(
+            waiting=len(self._waiting),
+            running=len(self._running),
+            free_blocks=self.pool.free,
+            cached_blocks=self.pool.cached,
+            active_blocks=self.pool.active,
+            prefill_tokens=self._prefill_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def audit(self) -> None:
+        owners: list[Job | Fetch | Lease] = [*self._running, *self._parked, *self._copies]
+        self.pool.audit(block for owner in owners for block in owner.blocks)
+
+    def _grow(self) -> list[Job]:
+        """Finds a block for each job that has filled its last, and returns the jobs that can run."""
+        for job in [job for job in self._running if not _has_room(job)]:
+            while job.state is State.RUNNING and not self.pool.available:
+                if not (victim := self.role.victim([job for job in self._running if job.state is State.RUNNING])):
+                    break
+                self._preempt(victim)
+            if job.state is State.RUNNING and self.pool.available:
+                job.blocks.extend(self.pool.allocate(1))
+        return [job for job in self._running if job.state is State.RUNNING and _has_room(job)]
+
+    def _admit(self) -> Iterator[tuple[Job, Fetch | None]]:
+        if not self._waiting:
+            return
+        promised = sum(max(0, self._unmet(job, len(job.blocks))) for job in self._running)
+        misfits = 0
+        while misfits < min(len(self._waiting), MAX_MISFITS) and len(self._running) < self.limits.max_batch_size:
+            job = self._waiting[misfits]
+            chosen = plan(job, self.pool)
+            needed = self._unmet(job, len(chosen.held)) + self.pool.count_cached(chosen.held)
+            if self._awaits_twin(job, chosen):
+                misfits += 1
+            elif needed + promised <= self.pool.available:
+                if self._dequeue(job):
+                    misfits = 0
+                yield job, self._start(job, chosen)
+                promised += self._unmet(job, len(job.blocks))
+            elif job.overtaken >= MAX_OVERTAKES:
+                return
+            else:
+                misfits += 1
+
+    def _unmet(self, job: Job, blocks: int) -> int:
+        return job.blocks_for(self.role.reserved_tokens(job)) - blocks
+
+    def _awaits_twin(self, job: Job, chosen: Plan) -> bool:
+        """Whether another job is about to fill the next block that this one needs."""
+        block = len(chosen.held)
+        stop = (block + 1) * job.block_size
+        if not self.pool.reuse or stop > chosen.reusable:
+            return False
+        key = job.key(block)
+        return any(other.computed < stop < other.known and other.key(block) == key for other in self._running)
+
+    def _dequeue(self, job: Job) -> bool:
+        """Returns whether that changed the order of those left."""
+        self._waiting.remove(job)
+        passed = [other for other in self._waiting if other.record.arrived_s < job.record.arrived_s]
+        for other in passed:
+            other.overtaken += 1
+        if reordered := any(other.overtaken == MAX_OVERTAKES for other in passed):
+            self._waiting.sort(key=_queue_order)
+        return reordered
+
+    def _start(self, job: Job, chosen: Plan) -> Fetch | None:
+        """Pins what is reused before making room, so that making room cannot evict it."""
+        held = len(chosen.held)
+        self.pool.pin(chosen.held)
+        job.blocks = array("i", chosen.held + self.pool.allocate(job.blocks_for(job.known) - held))
+        job.computed = held * job.block_size
+        self._running[job] = None
+        lenders, job.lenders = job.lenders, []
+        if chosen.reach == job.computed:
+            self._run(job, [])
+            return None
+        job.state = State.FETCHING
+        targets = job.blocks[held : job.blocks_for(chosen.reach)].tolist()
+        fetch = Fetch(job, lenders, job.keys(held, chosen.reach), targets, chosen.reach - job.computed)
+        self._hold(fetch)
+        return fetch
+
+    def _run(self, job: Job, transfers: list[pb.Transfer]) -> None:
+        job.state = State.RUNNING
+        self._report.started.append((job, pb.Started(leg=job.leg, device_tokens=job.computed, transfers=transfers)))
+        self._advance(job, job.computed + sum(transfer.tokens for transfer in transfers))
+
+    def _advance(self, job: Job, computed: int) -> None:
+        for block in range(job.computed // job.block_size, computed // job.block_size):
+            self.pool.publish(job.blocks[block], job.key(block))
+        job.computed = computed
+
+    def _commit_token(self, job: Job, token: int) -> None:
+        job.record.commit(job.sequence, token)
+        self._report.tokens.append((job, token, job.scores))
+        job.scores = []
+        if job.sequence.finish_reason:
+            self.end(job)
+        elif self.role.hands_off:
+            self._park(job)
+
+    def _park(self, job: Job) -> None:
+        """Its last block is lent too, though not full, so that the borrower computes no token of the prompt."""
+        for key in job.keys(job.computed // job.block_size, job.computed):
+            self.pool.publish(job.blocks[-1], key)
+        del self._running[job]
+        self._parked.add(job)
+        job.state = State.PARKED
+        self._report.parked.append(job)
+
+    def _preempt(self, job: Job) -> None:
+        self._release(job, State.WAITING)
+        self._preemptions += 1
+        insort(self._waiting, job, key=_queue_order)
+
+    def _release(self, job: Job, state: State) -> None:
+        self._running.pop(job, None)
+        self.pool.touch(job.blocks)
+        self.pool.unpin(job.blocks)
+        job.state, job.blocks, job.computed, job.scores = state, array("i"), 0, []
+
+    def _hold(self, copy: Fetch | Lease) -> None:
+        self._copies.add(copy)
+        self.pool.pin(copy.blocks)
+
+
+def _has_room(job: Job) -> bool:
+    return job.known <= len(job.blocks) * job.block_size
+
+
+def _queue_order(job: Job) -> tuple[float, float]:
+    return (float("-inf"), job.record.arrived_s) if job.overtaken >= MAX_OVERTAKES else job.rank
+
+
+def _cut(shares: dict[Job, int]) -> Iterator[Chunk]:
+    scored_left = MAX_SCORED_TOKENS
+    for job, count in shares.items():
+        picks = int(count == job.pending)
+        if job.scores_prompt:
+            count = picks = min(count, scored_left)
+            scored_left -= count
+        if count:
+            yield Chunk(job, job.tokens(job.computed, job.computed + count), job.computed, job.blocks, picks)

@@ -1,0 +1,149 @@
+"""The worker's gRPC service: orders in, one report for each step out."""
+
+import contextlib
+import hmac
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from baton import worker_pb2 as pb
+from baton.grammar import GrammarCompiler, GrammarError
+from baton.protocol import HEARTBEAT_S, ORCHESTRATOR_SILENCE_S, TOKEN_HEADER
+from baton.record import Record
+from baton.worker_pb2_grpc import WorkerServicer
+from worker_engine.batch import StepReport
+from worker_engine.engine import Engine
+from worker_engine.job import Job, State
+from worker_engine.loans import Loans
+
+GRAMMAR_THREADS = 2
+
+
+@dataclass(eq=False)
+class Session:
+    """One orchestrator's stream, and the jobs that it owns."""
+
+    context: grpc.ServicerContext
+    outbox: SimpleQueue[pb.Report | None] = field(default_factory=SimpleQueue)
+    jobs: dict[int, Job] = field(default_factory=dict)
+    heard_s: float = field(default_factory=time.monotonic)
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, engine: Engine, loans: Loans, grammars: GrammarCompiler, hello: pb.Hello, token: str) -> None:
+        self.stuck = False
+        """While the step loop is stuck the worker sends no heartbeats, and so looks as dead as it is."""
+        self._engine = engine
+        self._loans = loans
+        self._grammars = grammars
+        self._hello = hello
+        self._token = token.encode()
+        self._sessions: set[Session] = set()
+        self._load = pb.Load()
+        self._compilers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
+
+    def Borrow(self, asks: Iterator[pb.Ask], context: grpc.ServicerContext) -> Iterator[pb.Loan]:
+        self._authenticate(context)
+        return self._loans.lend(asks, context)
+
+    def Attach(self, orders: Iterator[pb.Orders], context: grpc.ServicerContext) -> Iterator[pb.Report]:
+        self._authenticate(context)
+        if self.stuck:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the worker's step loop is stuck")
+        session = Session(context)
+        self._sessions.add(session)
+        threading.Thread(target=self._obey, args=(session, orders), name="orders", daemon=True).start()
+        yield pb.Report(hello=self._hello, load=self._load)
+        while True:
+            try:
+                if (report := session.outbox.get(timeout=HEARTBEAT_S)) is None:
+                    return
+                yield report
+            except Empty:
+                if not self.stuck:
+                    yield pb.Report(load=self._load)
+
+    def publish(self, step: StepReport) -> None:
+        reports: defaultdict[Session, pb.Report] = defaultdict(pb.Report)
+        for job, started in step.started:
+            reports[job.owner].started.append(started)
+        for job, token, scores in step.tokens:
+            report = reports[job.owner]
+            report.token_legs.append(job.leg)
+            report.tokens.append(token)
+            if scores:
+                report.scores.add(leg=job.leg, scores=scores)
+            if job.state is State.ENDED:
+                job.owner.jobs.pop(job.leg, None)
+        for job in step.parked:
+            reports[job.owner].parked.append(job.leg)
+        for job, message in step.failures:
+            reports[job.owner].failures.add(leg=job.leg, message=message)
+            job.owner.jobs.pop(job.leg, None)
+
+        everyone = step.load != self._load
+        self._load = step.load
+        for session in list(self._sessions if everyone else reports):
+            reports[session].load.CopyFrom(step.load)
+            session.outbox.put(reports[session])
+
+    def drop_silent_sessions(self) -> None:
+        for session in list(self._sessions):
+            if time.monotonic() - session.heard_s > ORCHESTRATOR_SILENCE_S:
+                session.context.cancel()
+
+    def _authenticate(self, context: grpc.ServicerContext) -> None:
+        given = next((value for key, value in context.invocation_metadata() if key == TOKEN_HEADER), "")
+        if not hmac.compare_digest(str(given).encode(), self._token):
+            context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, "wrong cluster token; give every process one BATON_CLUSTER_TOKEN"
+            )
+
+    def _obey(self, session: Session, stream: Iterator[pb.Orders]) -> None:
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                for orders in stream:
+                    session.heard_s = time.monotonic()
+                    self._resume(session, list(orders.resumes))
+                    self._cancel(session, list(orders.cancels))
+        finally:
+            self._sessions.discard(session)
+            self._cancel(session, list(session.jobs))
+            session.outbox.put(None)
+
+    def _resume(self, session: Session, resumes: list[pb.Resume]) -> None:
+        block_size = self._hello.fingerprint.tokens_per_block
+        for resume in resumes:
+            job = Job(Record.from_wire(resume.record), block_size, resume.leg, session, list(resume.lenders))
+            session.jobs[job.leg] = job
+            job.keys(0, job.known)  # Hashed here, so that the step loop need not.
+            if job.record.grammar:
+                self._compilers.submit(self._add_guided, job)
+            else:
+                with self._engine.scheduling() as scheduler:
+                    scheduler.add(job)
+
+    def _add_guided(self, job: Job) -> None:
+        if job.state is State.ENDED:
+            return
+        try:
+            job.constraint = self._grammars.compile(job.record.grammar)
+            job.constraint.allowed(job.sequence.tokens)  # Replayed here, for the same reason.
+        except GrammarError as error:
+            with self._engine.scheduling() as scheduler:
+                scheduler.fail(job, f"the grammar could not be compiled: {error}")
+        else:
+            with self._engine.scheduling() as scheduler:
+                scheduler.add(job)
+
+    def _cancel(self, session: Session, legs: list[int]) -> None:
+        for leg in legs:
+            if job := session.jobs.pop(leg, None):
+                with self._engine.scheduling() as scheduler:
+                    scheduler.end(job)

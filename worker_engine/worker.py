@@ -1,0 +1,118 @@
+"""A whole worker: an engine, its gRPC and transfer ports, and a watchdog."""
+
+import gc
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from baton import worker_pb2 as pb
+from baton.checkpoint import Checkpoint
+from baton.config.schema import Config
+from baton.errors import BatonError
+from baton.grammar import GrammarCompiler
+from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, join_address
+from baton.record import Record
+from baton.worker_pb2_grpc import add_WorkerServicer_to_server
+from kvtransfer.transports import Transports
+from worker_engine.batch import Chunk
+from worker_engine.engine import Engine
+from worker_engine.job import Job
+from worker_engine.loans import Loans
+from worker_engine.pool import BlockPool
+from worker_engine.role import Role
+from worker_engine.runner import Runner
+from worker_engine.scheduler import Limits, Scheduler
+from worker_engine.service import WorkerService
+
+log = logging.getLogger(__name__)
+
+MAX_CALLS = 1024
+BLOCKED_S = 5.0
+"""A step that has used no CPU time for this long is stuck. A slow one keeps using some."""
+LONGEST_STEP_S = 300.0
+"""So is one that has run for this long: waiting on a hung GPU spins."""
+
+
+class Worker:
+    """Serves from when it is constructed until it is closed."""
+
+    def __init__(self, config: Config, role: Role, *, host: str, port: int, token: str, gpu_share: float = 1.0) -> None:
+        servers = config.servers(role.name)
+        self._server = grpc.server(ThreadPoolExecutor(MAX_CALLS, "grpc"), options=GRPC_OPTIONS)
+        try:
+            self.address = join_address(host, self._server.add_insecure_port(join_address(host, port)))
+        except RuntimeError:
+            raise BatonError(f"cannot listen on {join_address(host, port)}; is the port taken?") from None
+
+        checkpoint = Checkpoint.fetch(config, weights=True)
+        runner = Runner(config, servers, checkpoint, gpu_share)
+        grammars = GrammarCompiler(checkpoint)
+        grammars.warm_up()
+        _warm_up(runner)
+        pool = BlockPool(runner.blocks, reuse=servers.kv_cache_config.enable_block_reuse)
+        limits = Limits(servers.max_batch_size, runner.ops.step_tokens, runner.ops.spec.max_seq_len)
+        self.engine = Engine(Scheduler(pool, role, limits), runner)
+        self._transports = Transports(host, token, tcp_only=servers.cache_transceiver_config.backend == "TCP")
+        self._loans = Loans(self.engine, self._transports, token)
+        hello = pb.Hello(
+            incarnation=secrets.token_hex(8),
+            role=role.name,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=runner.ops.device.type,
+            fingerprint=runner.fingerprint,
+            max_seq_len=limits.max_seq_len,
+            pool_tokens=pool.size * runner.fingerprint.tokens_per_block,
+        )
+        self._service = WorkerService(self.engine, self._loans, grammars, hello, token)
+        add_WorkerServicer_to_server(self._service, self._server)
+
+        self._closed = threading.Event()
+        self._loop = threading.Thread(target=self._run_engine, name="engine", daemon=True)
+        self._loop.start()
+        self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+        self._watchdog.start()
+        self._server.start()
+        gc.freeze()  # A full collection would otherwise walk all of torch and Numba, in the middle of a step.
+
+    def close(self) -> None:
+        self._closed.set()
+        self._watchdog.join()
+        self._server.stop(grace=None).wait()
+        self.engine.stop()
+        self._loop.join(timeout=BLOCKED_S)
+        self._loans.close()
+        self._transports.port.close()
+
+    def _run_engine(self) -> None:
+        try:
+            self.engine.run(self._loans.start_fetch, self._service.publish)
+        except BaseException:
+            log.exception("the step loop died, so the worker exits")
+            os._exit(1)
+
+    def _watch(self) -> None:
+        clock = time.pthread_getcpuclockid(self._loop.ident or 0)
+        used_s, blocked_s = 0.0, 0.0
+        while not self._closed.wait(HEARTBEAT_S):
+            before_s, used_s, started_s = used_s, time.clock_gettime(clock), self.engine.step_started_s
+            blocked_s = blocked_s + HEARTBEAT_S if started_s and used_s == before_s else 0.0
+            overdue = started_s is not None and time.monotonic() - started_s > LONGEST_STEP_S
+            self._service.stuck = blocked_s >= BLOCKED_S or overdue
+            self._service.drop_silent_sessions()
+            self._transports.unmap_dead_peers()
+
+
+def _warm_up(runner: Runner) -> None:
+    """Compiles or loads the kernels, so that the first request does not wait for them."""
+    job = Job(Record([0], pb.Sampling()), runner.fingerprint.tokens_per_block)
+    for count in (1, min(2, job.block_size, runner.ops.step_tokens)):
+        runner.forward([Chunk(job, [0] * count, 0, array("i", [0]), 1)])
+    runner.ops.rest()
