@@ -1,0 +1,1 @@
+"""The HTTP routes. Each API is a translation to and from `orchestrator.answer`."""

@@ -1,0 +1,61 @@
+"""JSON in, and JSON or server-sent events out."""
+
+from typing import Any
+
+import orjson
+import pydantic_core
+from aiohttp import web
+
+from baton.errors import ApiError, BadRequest, TooLarge
+from orchestrator.text.template import Json
+
+MAX_BODY_BYTES = 16 << 20
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+async def read_body(request: web.Request) -> bytes:
+    too_large = TooLarge(f"the request body is larger than the limit of {MAX_BODY_BYTES:,} bytes")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except web.RequestPayloadError as error:
+        raise BadRequest(f"the request body cannot be read: {error}") from None
+
+
+def parse_body(body: bytes) -> Json:
+    """The parser refuses nesting deeper than 200. It lets NaN by, so that the field that holds it can be named."""
+    try:
+        fields = pydantic_core.from_json(body)
+    except ValueError as error:
+        raise BadRequest(f"the request body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise BadRequest("the request body must be a JSON object")
+    return fields
+
+
+def json_response(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
+
+
+def event(data: Json, name: str = "") -> bytes:
+    line = b"data: " + orjson.dumps(data) + b"\n\n"
+    return f"event: {name}\n".encode() + line if name else line
+
+
+def error_type(error: ApiError) -> str:
+    return ERROR_TYPES.get(error.status, "invalid_request_error")
+
+
+def openai_error(error: ApiError) -> Json:
+    return {"error": {"message": str(error), "type": error_type(error), "param": error.param, "code": error.code}}

@@ -1,0 +1,129 @@
+"""The workers that an orchestrator knows: which can be used, which can be paired, and what they can hold."""
+
+import asyncio
+from typing import NamedTuple
+
+from baton import worker_pb2 as pb
+from baton.config.schema import ROLES, Config, RoleName
+from baton.errors import Unavailable
+from baton.protocol import PROTOCOL_VERSION, fingerprint_mismatch
+from orchestrator.leg import Traveller
+from orchestrator.link import Link
+from orchestrator.metrics import Metrics
+from orchestrator.routers import ROUTERS
+
+
+class Member(NamedTuple):
+    name: str
+    role: RoleName
+    address: str
+
+
+class Capacity(NamedTuple):
+    """In tokens, of the smallest worker."""
+
+    prompt: int
+    prompt_reason: str
+    max_seq_len: int
+    pool: int
+
+
+class Fleet:
+    def __init__(self, config: Config, token: str, tokenizer_digest: str, metrics: Metrics) -> None:
+        self.links: dict[str, Link] = {}
+        self._config = config
+        self._token = token
+        self._tokenizer_digest = tokenizer_digest
+        self._metrics = metrics
+        self._routers = {role: ROUTERS[config.servers(role).router.type]() for role in ROLES}
+        self._joined = asyncio.Event()
+
+    async def enrol(self, member: Member) -> None:
+        """Adds a worker, or replaces the one of that name."""
+        link, old = Link(*member, self._token, self._metrics, self._check), self.links.get(member.name)
+        self.links[member.name] = link
+        if old:
+            link.hello.CopyFrom(old.hello)  # Its limits stand until the new one states its own.
+            await old.close()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(link.close() for link in self.links.values()))
+
+    def ready(self, role: RoleName) -> list[Link]:
+        return [link for link in self.links.values() if link.state == "ready" and link.role == role]
+
+    def problem(self) -> str:
+        """Why no request could be served now; empty if one could."""
+        if not self.ready("generation"):
+            links = [link for link in self.links.values() if link.role == "generation" and link.problem]
+            return "no generation worker is ready" + "".join(f"; {link.name}: {link.problem}" for link in links[:3])
+        return self._mismatch()
+
+    def capacity(self) -> Capacity:
+        """Counts lost workers too, since requests wait for their replacements."""
+        hellos = [link.hello for link in self.links.values() if link.hello.role and link.state != "refused"]
+        generations = [hello for hello in hellos if hello.role == "generation"]
+        if not generations or self._mismatch():
+            raise Unavailable(self.problem())
+        tightest = min(hellos, key=_longest_prompt)
+        return Capacity(
+            prompt=_longest_prompt(tightest),
+            prompt_reason=f"max_seq_len is {tightest.max_seq_len} and the KV pool holds {tightest.pool_tokens} tokens",
+            max_seq_len=min(hello.max_seq_len for hello in generations),
+            pool=min(hello.pool_tokens for hello in generations),
+        )
+
+    async def choose_context(self, traveller: Traveller) -> Link | None:
+        """None if there is no context worker for it, and a generation worker must prefill."""
+        partners = [link.hello.fingerprint for link in await self._generations(None)]
+        known = len(traveller.record.prompt) + len(traveller.sequence.tokens)
+        links = [
+            link
+            for link in self.ready("context")
+            if link.hello.fingerprint in partners and known <= _longest_prompt(link.hello)
+        ]
+        return self._routers["context"].choose(links, traveller) if links else None
+
+    async def choose_generation(self, traveller: Traveller, partner: Link | None) -> Link:
+        return self._routers["generation"].choose(await self._generations(partner), traveller)
+
+    async def _generations(self, partner: Link | None) -> list[Link]:
+        """Waits for at least one."""
+
+        def usable() -> list[Link]:
+            links = self.ready("generation")
+            return [link for link in links if not partner or link.hello.fingerprint == partner.hello.fingerprint]
+
+        try:
+            async with asyncio.timeout(self._config.worker_wait_s):
+                while not (links := usable()):
+                    self._joined.clear()
+                    await self._joined.wait()
+        except TimeoutError:
+            raise Unavailable(f"waited {self._config.worker_wait_s:g} s for a worker: {self.problem()}") from None
+        return links
+
+    def _mismatch(self) -> str:
+        pairs = [(context, generation) for context in self.ready("context") for generation in self.ready("generation")]
+        if not pairs or any(a.hello.fingerprint == b.hello.fingerprint for a, b in pairs):
+            return ""
+        a, b = pairs[0]
+        difference = fingerprint_mismatch(a.hello.fingerprint, b.hello.fingerprint)
+        return f"{a.name} and {b.name} cannot be paired: they differ in {difference}"
+
+    def _check(self, link: Link) -> str:
+        fingerprint = link.hello.fingerprint
+        if fingerprint.protocol_version != PROTOCOL_VERSION:
+            return (
+                f"its protocol_version is {fingerprint.protocol_version}, and the orchestrator's is {PROTOCOL_VERSION}"
+            )
+        if fingerprint.tokenizer != self._tokenizer_digest:
+            return "its model has another tokenizer than the orchestrator's"
+        if link.hello.role != link.role:
+            return f"it is a {link.hello.role} worker, but is listed under {link.role}_servers"
+        self._joined.set()
+        return ""
+
+
+def _longest_prompt(hello: pb.Hello) -> int:
+    return min(hello.max_seq_len - 1, hello.pool_tokens)

@@ -1,0 +1,238 @@
+"""OpenAI's chat and completion requests, with their limits. The other APIs are translated into these."""
+
+import reprlib
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from baton.errors import BadRequest
+from orchestrator.text.template import Json
+from orchestrator.text.tool_calls import NAME
+
+MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARS = 256
+MAX_TOP_LOGPROBS = 20
+MAX_TOOLS = 512
+
+# Fields of other servers that would change the answer, and so must not be ignored as unknown ones are.
+UNSUPPORTED = {
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], "; use response_format"),
+    **dict.fromkeys(["structured_outputs", "json_schema", "grammar", "regex", "ebnf"], "; use response_format"),
+    **dict.fromkeys(["functions", "function_call"], "; use tools and tool_choice"),
+    **dict.fromkeys(["bad_words", "allowed_token_ids"], "; use logit_bias"),
+    "prompt_logprobs": "; use echo with logprobs on /v1/completions",
+    **dict.fromkeys(["use_beam_search", "return_generation_logits", "suffix", "audio", "truncate_prompt_tokens"], ""),
+}
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]
+TokenId = Annotated[int, Field(strict=True, ge=0)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Temperature = Annotated[float, Field(ge=0, le=100)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+ToolName = Annotated[str, Field(pattern=f"^{NAME}$")]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]],
+    Field(max_length=MAX_STOP_STRINGS),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Body(BaseModel):
+    """Null stands for absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        return (
+            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+    @classmethod
+    def parse(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_url=False)[0]
+            path = ".".join(map(str, first["loc"]))
+            found = "" if isinstance(first["input"], dict) else f" (found {reprlib.repr(first['input'])})"
+            problem = first["msg"].removeprefix("Value error, ")
+            raise BadRequest(f"{path}: {problem}{found}", param=path) from None
+
+
+def _text_of(content: Any) -> Any:
+    """Content is a string, or a list of parts that are joined by newlines."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind, text = (
+            (part.get("type"), part.get("text", part.get("refusal"))) if isinstance(part, dict) else ("text", part)
+        )
+        if kind not in ("text", "input_text", "output_text", "reasoning_text", "refusal") or not isinstance(text, str):
+            raise ValueError(f"a part of type {reprlib.repr(kind)} cannot be read; this model takes only text")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+Content = Annotated[str, BeforeValidator(_text_of)]
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: Any = "{}"
+
+
+class ToolCall(Body):
+    id: str = ""
+    function: FunctionCall
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+
+class Function(Body):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolChoice(Body):
+    """Also given as just its type."""
+
+    type: Literal["none", "auto", "required", "function"]
+    function: Function | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_word(cls, choice: Any) -> Any:
+        return {"type": choice} if isinstance(choice, str) else choice
+
+
+class NamedSchema(Body):
+    schema_: Json | bool = Field(alias="schema")
+
+
+class Structure(NamedSchema):
+    begin: str
+    end: str
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema", "regex", "ebnf", "structural_tag"]
+    json_schema: NamedSchema | None = None
+    schema_: Json | bool | None = Field(None, alias="schema")
+    regex: str | None = None
+    ebnf: str | None = None
+    structures: Annotated[Items[Structure], Field(min_length=1, max_length=MAX_TOOLS)] | None = None
+    triggers: Annotated[Items[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS)] = []
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> Self:
+        needed = {"structural_tag": "structures"}.get(self.type, self.type)
+        if getattr(self, needed, "") is None and not (self.type == "json_schema" and self.schema_ is not None):
+            raise ValueError(f"type {self.type} needs the field {needed}")
+        return self
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(Body):
+    """What chat and completion requests share. An absent sampling field takes the model's own default."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    best_of: int | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    temperature: Temperature | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] = {}
+    stop: StopStrings = []
+    stop_token_ids: Annotated[Items[TokenId], Field(max_length=1024)] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+
+    @classmethod
+    def parse(cls, fields: Json) -> Self:
+        for name in UNSUPPORTED.keys() & fields.keys():
+            if fields[name]:
+                raise BadRequest(f"{name} is not supported{UNSUPPORTED[name]}", param=name)
+        request = super().parse(fields)
+        if request.best_of not in (None, 1, request.n):
+            raise BadRequest("best_of is supported only when it equals n", param="best_of")
+        return request
+
+
+class Conversation(Body):
+    """All that decides how messages become a prompt."""
+
+    model: str | None = None
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class ChatRequest(Generation, Conversation):
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+
+
+def _as_batch(prompt: Any) -> Any:
+    """One prompt or several, each as text or as token ids."""
+    prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+    for each in prompts:
+        if not isinstance(each, str) and not (isinstance(each, list) and set(map(type, each)) <= {int}):
+            raise ValueError("should be text, token ids, or a list of either")
+    return prompts
+
+
+class CompletionRequest(Generation):
+    prompt: Annotated[list[Any], Field(max_length=MAX_CHOICES), BeforeValidator(_as_batch)]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: TopLogprobs | None = None
+    echo: bool = False
+    add_special_tokens: bool = True

@@ -1,0 +1,90 @@
+"""Text to tokens and back."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders
+
+from baton.checkpoint import Checkpoint
+from baton.errors import ConfigError
+
+BROKEN = "\ufffd"
+CONTEXT_TOKENS = 4
+MAX_PENDING_TOKENS = 64
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        source = checkpoint.tokenizer_json
+        try:
+            self.backend = Backend.from_str(source)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ConfigError(f"cannot read {checkpoint.folder / 'tokenizer.json'}: {error}") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.added = {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
+        self.longest_token_chars = max(map(len, self.backend.get_vocab()))
+        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Lets go of the GIL. A template that writes its own BOS must not get a second one here."""
+        tokens: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text, which may be part of a character."""
+        piece: str = self.backend.id_to_token(token) or ""
+        if piece in self.added:
+            return piece.encode()
+        if self._byte_level:
+            return b"".join(_BYTE_OF.get(char) or char.encode() for char in piece)
+        return bytes.fromhex(piece[3:5]) if re.fullmatch("<0x[0-9A-F]{2}>", piece) else piece.replace("▁", " ").encode()
+
+
+class Detokenizer:
+    """Gives out text a token at a time, and never half a character."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int], *, skip_special_tokens: bool, shown: Mapping[int, str]
+    ) -> None:
+        """The text continues `context`, which decides its leading space. `shown` are special tokens not to skip."""
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        self._shown = shown
+        self._pending: list[int] = []
+        context = list(context[-CONTEXT_TOKENS:])
+        whole = not tokenizer.decode(context, skip_special_tokens=skip_special_tokens).endswith(BROKEN)
+        self._stream = decoders.DecodeStream(context if whole else [], skip_special_tokens)
+
+    def feed(self, token: int) -> str:
+        if token in self._shown:
+            return self._restart() + self._shown[token]
+        self._pending.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # A stray byte has changed how text that was already given out decodes.
+            return self._restart()
+        if text is None:
+            return self._restart() if len(self._pending) > MAX_PENDING_TOKENS else ""
+        self._pending.clear()
+        return text
+
+    def finish(self) -> str:
+        """What is left, without a character that the end has cut short."""
+        return self._restart().rstrip(BROKEN)
+
+    def _restart(self) -> str:
+        pending, self._pending = self._pending, []
+        self._stream = decoders.DecodeStream([], self._skip)
+        return self._tokenizer.decode(pending, skip_special_tokens=self._skip)
+
+
+# Byte-level BPE spells a printable Latin-1 byte as itself, and each other byte as the next code point from 256.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+_BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(256 + index): bytes([byte]) for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
