@@ -1,0 +1,1 @@
+"""The `baton` commands, and hosting on Ray."""

@@ -1,0 +1,1 @@
+"""`baton bench`: fixed workloads against any OpenAI server."""

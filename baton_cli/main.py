@@ -1,0 +1,132 @@
+"""The command line. Each command imports what it needs when it runs, so that the light ones start at once."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from baton import __version__
+from baton.config.reader import read_config
+from baton.config.schema import Config
+from baton.errors import BatonError, ConfigError
+from baton_cli.terminal import say
+
+DEFAULT_URL = "http://localhost:8000"
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", "-c", help="A YAML config.", show_default=False)]
+ModelName = Annotated[str | None, typer.Option(help="The model to ask for.", show_default="the server's first")]
+Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="the config's hostname")]
+Port = Annotated[int | None, typer.Option(help="The HTTP port.", show_default="the config's port")]
+
+
+class Role(StrEnum):
+    context = "context"
+    generation = "generation"
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Disaggregated LLM serving whose answers survive preemption and worker death."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.command()
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default=False)] = None,
+    config: ConfigFile = None,
+    host: Host = None,
+    port: Port = None,
+) -> None:
+    """Start a cluster on this machine, on an embedded Ray."""
+    settings = _read(config, model=model, hostname=host, port=port)
+    from baton_cli.hosting import serve_on_ray
+
+    serve_on_ray(settings)
+
+
+@app.command()
+def worker(
+    role: Role,
+    config: ConfigFile,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "localhost",
+) -> None:
+    """Run one worker, without Ray."""
+    settings = _read(config)
+    from baton_cli.hosting import serve_worker
+
+    serve_worker(settings, "context" if role is Role.context else "generation", host, port)
+
+
+@app.command()
+def orchestrator(config: ConfigFile, host: Host = None, port: Port = None) -> None:
+    """Run the orchestrator, without Ray, over the workers in the config's urls."""
+    settings = _read(config, hostname=host, port=port)
+    from baton_cli.hosting import serve_orchestrator
+
+    serve_orchestrator(settings)
+
+
+@app.command()
+def check(file: Path) -> None:
+    """Print a config as Baton understands it, or say what is wrong with it."""
+    print(_read(file).model_dump_json(indent=2))
+
+
+@app.command()
+def chat(
+    url: str = DEFAULT_URL,
+    model: ModelName = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(show_default="the model's")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+) -> None:
+    """Talk to a running cluster. Ctrl-C stops an answer, and Ctrl-D leaves."""
+    from baton_cli.chat import converse
+
+    converse(url, model, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+@app.command()
+def bench(
+    url: Annotated[
+        list[str] | None,
+        typer.Option(help="A server. Repeat it to compare the first with others.", show_default=DEFAULT_URL),
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option("--workload", "-w", help="solo, batch, long, mixed, agents or guided.", show_default="all"),
+    ] = None,
+    model: ModelName = None,
+    tokenizer: Annotated[str | None, typer.Option(help="The model whose tokenizer sizes the prompts.")] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="Prose to cut prompts from.", show_default="Python's manual")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Repeats a run's prompts, which a server may have cached.")] = None,
+    json: Annotated[Path | None, typer.Option(help="Also write the results here; - is standard output.")] = None,
+) -> None:
+    """Measure any OpenAI server."""
+    from baton_cli.bench.run import run_benchmark
+
+    run_benchmark(url or [DEFAULT_URL], workload, model, tokenizer, text, seed, json)
+
+
+def _read(path: Path | None, **overrides: Any) -> Config:
+    config, notes = read_config(path, **overrides)
+    for note in notes:
+        say(f"note: {note}", "yellow")
+    return config
+
+
+def main() -> None:
+    try:
+        app(prog_name="baton")
+    except BatonError as error:
+        say(f"error: {error}", "red")
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
