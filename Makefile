@@ -10,7 +10,7 @@ run: .venv/installed
 
 test: .venv/installed
 	$(BIN)/python -m tests.models
-	$(BIN)/pytest
+	tests/sealed $(BIN)/pytest
 
 lint: .venv/installed
 	$(BIN)/ruff check

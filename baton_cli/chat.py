@@ -43,7 +43,7 @@ def converse(url: str, model: str | None, system: str | None, settings: Json) ->
 
 async def _answer(server: Server, request: Json, pieces: list[str]) -> None:
     """Prints the answer as it comes, and gathers it in `pieces`."""
-    sent_s, first_s, usage = time.perf_counter(), 0.0, {}
+    sent_s, first_s, usage = time.perf_counter(), 0.0, None
     async for chunk in server.stream_chat({name: value for name, value in request.items() if value is not None}):
         first_s = first_s or time.perf_counter()
         usage = chunk.get("usage") or usage

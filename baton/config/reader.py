@@ -28,7 +28,7 @@ def read_config(path: Path | None, **overrides: Any) -> tuple[Config, list[str]]
     defaults = {key: keys.pop(key) for key in GenerationServerConfig.model_fields if key in keys}
     for name, section in SECTIONS.items():
         inherited = {key: value for key, value in defaults.items() if key in section.model_fields}
-        keys[name] = _merge(inherited, keys.get(name, {}))
+        keys[name] = overlay(inherited, keys.get(name, {}))
     try:
         return Config.model_validate(keys), reader.notes()
     except ValidationError as error:
@@ -38,9 +38,9 @@ def read_config(path: Path | None, **overrides: Any) -> tuple[Config, list[str]]
         raise reader.refusal(first["loc"], message + value) from None
 
 
-def _merge(defaults: Any, own: Any) -> Any:
+def overlay(defaults: Any, own: Any) -> Any:
     if isinstance(defaults, dict) and isinstance(own, dict):
-        return defaults | {key: _merge(defaults.get(key), value) for key, value in own.items()}
+        return defaults | {key: overlay(defaults.get(key), value) for key, value in own.items()}
     return own
 
 
@@ -116,7 +116,7 @@ class _Reader:
             elif not (key == FRACTION and holds_servers):
                 raise self.refusal((*place, key), _explain_unknown(str(key), list(fields)))
         if holds_servers and keys.get(FRACTION) is not None:
-            return _merge({"kv_cache_config": {FRACTION: keys[FRACTION]}}, kept)
+            return overlay({"kv_cache_config": {FRACTION: keys[FRACTION]}}, kept)
         return kept
 
     def notes(self) -> list[str]:

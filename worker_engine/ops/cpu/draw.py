@@ -4,7 +4,7 @@ import numpy as np
 
 from worker_engine.ops.interface import Draw
 
-LOWEST = np.finfo(np.float32).min
+LOWEST = float(np.finfo(np.float32).min)
 STRETCH = 256
 
 

@@ -69,7 +69,7 @@ class CpuOps(Ops[Buffer, Panels]):
         self._seat = Seat()
         self._instructions: list[tuple[int, ...]] = []
         self._spare: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
-        self._kept: list[object] = []  # What the tape's addresses point into.
+        self._constants: list[Tensor] = []  # Kept alive, as the tape has only their addresses.
 
     @property
     def step_tokens(self) -> int:
@@ -86,16 +86,10 @@ class CpuOps(Ops[Buffer, Panels]):
 
     def compile(self, model: Callable[[Step], Buffer]) -> Callable[[Step], Tensor]:
         self._weights.use_huge_pages(self._weights_bytes)
-        logits = model(Step.of([], self.sizes.block_size))
-        team = Team(np.array(self._instructions, tape.INSTRUCTION), self._geometry, self.spec.max_seq_len, self._seat)
-        self._instructions = []
-
-        def forward(step: Step) -> Tensor:
-            team.play(step)
-            return logits.values[: len(step.picked) if logits.on_picked else len(step.tokens)]
-
-        self._kept.append(model)
-        return forward
+        self._logits = model(Step.of([], self.sizes.block_size))
+        instructions = np.array(self._instructions, tape.INSTRUCTION)
+        self._team = Team(instructions, self._geometry, self.spec.max_seq_len, self._seat)
+        return self._forward
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [draw_token(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
@@ -105,7 +99,7 @@ class CpuOps(Ops[Buffer, Panels]):
 
     def constant(self, values: Tensor) -> Tensor:
         padded = torch.zeros(values.numel() + PAIR)
-        self._kept.append(padded)
+        self._constants.append(padded)
         return padded[: values.numel()].view(values.shape).copy_(values)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Panels:
@@ -142,6 +136,10 @@ class CpuOps(Ops[Buffer, Panels]):
     def attend(self, queries: Buffer, layer: int, step: Step) -> Buffer:
         y = self._buffer(self.spec.heads * self.spec.head_dim, on_picked=False)
         return self._record(tape.ATTEND, queries, y, layer=layer)
+
+    def _forward(self, step: Step) -> Tensor:
+        self._team.play(step)
+        return self._logits.values[: len(step.picked)]
 
     def _store(self, panels: Tensor) -> int:
         """Every worker writes the same bytes to the same place, so none need wait for another."""

@@ -6,6 +6,7 @@ between any two tasks: that is how a worker yields cores to its neighbours in th
 """
 
 import threading
+import weakref
 from queue import SimpleQueue
 from typing import Any
 
@@ -36,6 +37,8 @@ SPINS_BEFORE_YIELD = 2000
 BENCHED_SLEEP_US = 300
 TAKEN, DONE = 0, 16  # The two counters, a cache line apart.
 
+Arguments = tuple[Any, ...]
+
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
@@ -44,13 +47,16 @@ class Team:
     """The calling thread, and a helper for each further core."""
 
     def __init__(self, tape: np.ndarray, geometry: Geometry, max_seq_len: int, seat: cores.Seat) -> None:
-        self._size = cores.usable_cores()
-        self._shared = tape, geometry, seat.board, seat.index, self._size
-        size = max(attention.scratch_floats(geometry, max_seq_len), LINEAR_TASK_ROWS * PAIR)
-        self._scratch = [np.empty(size, np.float32) for _ in range(self._size)]
-        self._inboxes: list[SimpleQueue[tuple[Any, ...]]] = [SimpleQueue() for _ in range(1, self._size)]
-        for rank, inbox in enumerate(self._inboxes, start=1):
-            threading.Thread(target=self._help, args=(rank, inbox), name=f"kernels-{rank}", daemon=True).start()
+        size = cores.usable_cores()
+        scratch_floats = max(attention.scratch_floats(geometry, max_seq_len), LINEAR_TASK_ROWS * PAIR)
+        self._lead, *helpers = (
+            (tape, geometry, seat.board, seat.index, size, rank, np.empty(scratch_floats, np.float32))
+            for rank in range(size)
+        )
+        self._inboxes: list[SimpleQueue[Arguments]] = [SimpleQueue() for _ in helpers]
+        for inbox, helper in zip(self._inboxes, helpers, strict=True):
+            threading.Thread(target=_help, args=(inbox, helper), name="kernels", daemon=True).start()
+            weakref.finalize(self, inbox.put, ())
 
     def play(self, step: Step) -> None:
         starts = step.row_starts.tolist()
@@ -63,11 +69,12 @@ class Team:
         work = step, np.array(spans, np.int32), np.zeros(DONE + 1, np.int64)
         for inbox in self._inboxes:
             inbox.put(work)
-        _play(*work, *self._shared, 0, self._scratch[0])
+        _play(*work, *self._lead)
 
-    def _help(self, rank: int, inbox: SimpleQueue[tuple[Any, ...]]) -> None:
-        while True:
-            _play(*inbox.get(), *self._shared, rank, self._scratch[rank])
+
+def _help(inbox: SimpleQueue[Arguments], helper: Arguments) -> None:
+    while work := inbox.get():
+        _play(*work, *helper)
 
 
 @numba.njit(nogil=True, cache=True, _nrt=False, error_model="numpy")

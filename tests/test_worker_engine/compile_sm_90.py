@@ -1,0 +1,36 @@
+"""Compiles for an H100, in place of launching it, each kernel that a prefill and a decode step call."""
+
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from tests.test_worker_engine.forward import CPU, PLAIN, load, sizes_of
+from worker_engine.batch import Chunk
+from worker_engine.ops.cuda.ops import CudaOps
+from worker_engine.ops.interface import Step
+from worker_engine.ops.reference import ReferenceOps
+
+SHARED_MEMORY_BYTES = 227 << 10
+
+
+def compile_instead(kernel, *args, grid, warmup, num_warps=4, **constants):
+    signature = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False)) | dict.fromkeys(
+        constants, "constexpr"
+    )
+    source = ASTSource(kernel, signature, constants)
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps})
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_MEMORY_BYTES
+    print(kernel.__name__)
+
+
+if __name__ == "__main__":
+    triton.JITFunction.run = compile_instead
+    for dtype, head_dim in ((torch.bfloat16, 128), (torch.float32, 64)):
+        ops = CudaOps(replace(PLAIN, layers=1, heads=8, head_dim=head_dim, qk_norm=True), sizes_of(dtype), CPU)
+        forward = ReferenceOps.compile(ops, load(ops))
+        for count in (1, 16):
+            forward(Step.of([Chunk(None, [0] * count, 0, [0], 1)], 16))

@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cluster import ProcessCluster
+from tests.test_worker_engine.forward import NARROW, PLAIN, RAGGED, load, logits_of, reference, sequences_of, sizes_of
+from worker_engine.ops.cpu.ops import CpuOps
+
+SEQUENCES = sequences_of(1, 16, 33, 150)
+CASES = [
+    (PLAIN, sizes_of(), 2e-5),
+    (RAGGED, sizes_of(block_size=24), 2e-5),
+    (NARROW, sizes_of(block_size=4), 2e-5),
+    (PLAIN, sizes_of(torch.bfloat16, 64), 1e-2),
+    (RAGGED, sizes_of(torch.bfloat16, 5), 1e-2),
+    (RAGGED, sizes_of(torch.float16), 2e-3),
+]
+
+
+def tuned(spec, sizes):
+    ops = CpuOps(spec, sizes, "the tests' dummy weights")
+    return ops.compile(load(ops))
+
+
+@pytest.mark.parametrize(("spec", "sizes", "tolerance"), CASES)
+def test_logits_match_the_reference(spec, sizes, tolerance):
+    ours, theirs = (logits_of(each(spec, sizes), SEQUENCES, sizes.block_size) for each in (tuned, reference))
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(("spec", "sizes"), [case[:2] for case in CASES])
+def test_logits_are_the_same_bits_in_any_batch_and_chunking(spec, sizes):
+    forward = tuned(spec, sizes)
+    alone = logits_of(forward, SEQUENCES, sizes.block_size)
+    for seed in range(5):
+        assert torch.equal(logits_of(forward, SEQUENCES, sizes.block_size, seed), alone)
+
+
+def test_the_tiles_of_another_vector_width_give_the_same_bits(tmp_path):
+    program = f"""
+from worker_engine.ops.cpu import panels
+panels.SUMS, panels.TILE_ROWS = (24, 12) if panels.SUMS == 6 else (6, 6)
+from tests.test_worker_engine.test_cpu_ops import *
+torch.save(logits_of(tuned(RAGGED, sizes_of(torch.bfloat16)), SEQUENCES, 16), "{tmp_path}/logits")
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+    assert torch.equal(
+        torch.load(tmp_path / "logits"), logits_of(tuned(RAGGED, sizes_of(torch.bfloat16)), SEQUENCES, 16)
+    )
+
+
+def test_workers_of_one_host_map_one_copy_of_the_weights(tiny):
+    with ProcessCluster(tiny) as cluster:
+        maps = [Path(f"/proc/{process.pid}/maps").read_text().splitlines() for process in cluster.hosted.values()]
+    inodes = [{line.split()[4] for line in lines if "baton-weights" in line} for lines in maps]
+    assert len(inodes[0]) == 1
+    assert inodes[0] == inodes[1]
+
+
+def test_a_worker_takes_all_cores_only_while_its_neighbours_are_idle():
+    import numba
+    import numpy as np
+
+    from worker_engine.ops.cpu import cores
+
+    share = numba.njit(lambda board, seat: cores.share(board, seat, 8))
+    board = np.zeros(cores.SEATS, np.int64)
+    board[0] = 2**62
+    assert (share(board, 0), share(board, 1)) == (8, 4)
+    board[0] = 1  # A claim that has lapsed, as a killed worker's does.
+    assert share(board, 1) == 8

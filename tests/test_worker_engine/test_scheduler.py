@@ -1,0 +1,236 @@
+"""The scheduler and the pool, over a make-believe model whose KV is the token prefix that a slot stands for."""
+
+import itertools
+import zlib
+
+import pytest
+from hypothesis import settings, stateful
+from hypothesis import strategies as st
+
+from baton import worker_pb2 as pb
+from baton.record import Record
+from ctx_worker.role import ContextRole
+from gen_worker.role import GenerationRole
+from worker_engine.batch import Sample
+from worker_engine.job import Job, State
+from worker_engine.pool import BlockPool
+from worker_engine.scheduler import MAX_OVERTAKES, Limits, Scheduler
+
+BLOCK = 4
+ROLES = [ContextRole(), GenerationRole("MAX_UTILIZATION"), GenerationRole("GUARANTEED_NO_EVICT")]
+
+
+def next_token(prefix):
+    return zlib.crc32(bytes(prefix)) % 2
+
+
+class Rig:
+    def __init__(self, role=ROLES[1], blocks=16, reuse=True, max_batch_size=8, step_tokens=16):
+        self.scheduler = Scheduler(BlockPool(blocks, reuse=reuse), role, Limits(max_batch_size, step_tokens, 10_000))
+        self.slots = {}
+        self.fetches = []
+        self.clock = itertools.count()
+
+    def add(self, prompt, max_tokens=1, priority=0, lent=0, salt=""):
+        record = Record(
+            list(prompt),
+            pb.Sampling(max_tokens=max_tokens),
+            cache_salt=salt,
+            priority=priority,
+            arrived_s=next(self.clock),
+        )
+        job = Job(record, BLOCK, lenders=[pb.Lender(tokens=lent)] if lent else [])
+        self.scheduler.add(job)
+        return job
+
+    def write(self, job, blocks, start, stop):
+        for position in range(start, stop):
+            self.slots[blocks[position // BLOCK], position % BLOCK] = job.tokens(0, position + 1)
+
+    def begin(self):
+        batch = self.scheduler.next_batch()
+        self.fetches += [(fetch, fetch.job.blocks, fetch.job.computed) for fetch in batch.fetches]
+        assert sum(len(chunk.tokens) for chunk in batch.chunks) <= self.scheduler.limits.step_tokens
+        return batch
+
+    def finish(self, batch, failing=None):
+        samples = []
+        for chunk in batch.chunks:
+            self.write(chunk.job, chunk.blocks, chunk.start, chunk.stop)
+            for position in range(chunk.stop):
+                assert self.slots[chunk.blocks[position // BLOCK], position % BLOCK] == chunk.job.tokens(
+                    0, position + 1
+                )
+            token = next_token(chunk.job.tokens(0, chunk.stop)) if chunk.picks else None
+            samples.append(Sample(error="injected") if chunk.job is failing else Sample(token))
+        report = self.scheduler.commit(batch, samples)
+        self.scheduler.audit()
+        return report
+
+    def step(self):
+        return self.finish(self.begin())
+
+    def land(self, blocks=10_000):
+        fetch, table, start = self.fetches.pop(0)
+        tokens = min(fetch.tokens, blocks * BLOCK)
+        self.write(fetch.job, table, start, start + tokens)
+        self.scheduler.finish_fetch(fetch, [pb.Transfer(tokens=tokens)])
+
+    def drain(self):
+        for _ in range(5000):
+            if (report := self.step()).idle:
+                return report.load
+        raise AssertionError("it never ends")
+
+
+class Machine(stateful.RuleBasedStateMachine):
+    @stateful.initialize(
+        role=st.sampled_from(ROLES), blocks=st.integers(3, 12), reuse=st.booleans(), step_tokens=st.integers(1, 12)
+    )
+    def start(self, role, blocks, reuse, step_tokens):
+        self.rig = Rig(role, blocks, reuse, 4, step_tokens)
+        self.scheduler, self.jobs, self.leases = self.rig.scheduler, [], []
+
+    def live(self, *states):
+        return [job for job in self.jobs if job.state in (states or set(State) - {State.ENDED})]
+
+    @stateful.rule(
+        shared=st.integers(0, 12), own=st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        max_tokens=st.integers(1, 20), priority=st.integers(-1, 1), handed_off=st.booleans(),
+    )  # fmt: skip
+    def arrive(self, shared, own, max_tokens, priority, handed_off):
+        prompt = [0] * shared + own
+        self.jobs.append(self.rig.add(prompt, max_tokens, priority, lent=(len(prompt) - 1) * handed_off))
+
+    @stateful.rule(
+        index=st.integers(0, 20), mishap=st.sampled_from([None, None, None, "cancel", "fail"]), steps=st.integers(1, 6)
+    )
+    def step(self, index, mishap, steps):
+        for _ in range(steps):
+            running = self.live(State.RUNNING)
+            held_up = self.leases or self.rig.fetches or self.live(State.PARKED)
+            batch = self.rig.begin()
+            if self.live() and not held_up:
+                assert batch.chunks or batch.fetches, "there is work, and nothing in its way"
+            assert not running or running[0].state is State.RUNNING, "the oldest was preempted"
+            assert self.scheduler.role is ROLES[1] or not self.scheduler.load().preemptions
+            target = self.live()[index % len(self.live())] if self.live() and mishap else None
+            if mishap == "cancel" and target:
+                self.scheduler.end(target)
+            self.rig.finish(batch, target if mishap == "fail" else None)
+            mishap = None
+
+    @stateful.precondition(lambda self: self.rig.fetches)
+    @stateful.rule(blocks=st.integers(0, 6))
+    def land(self, blocks):
+        self.rig.land(blocks)
+
+    @stateful.precondition(lambda self: self.jobs)
+    @stateful.rule(index=st.integers(0, 20))
+    def lend(self, index):
+        job = self.jobs[index % len(self.jobs)]
+        self.leases.append(lease := self.scheduler.lend(job.keys(0, job.known - 1)))
+        if job.state is State.PARKED:
+            assert len(lease.blocks) == len(job.blocks)
+        for index, block in enumerate(lease.blocks):
+            assert self.rig.slots[block, 0] == job.tokens(0, index * BLOCK + 1)
+
+    @stateful.precondition(lambda self: self.leases)
+    @stateful.rule()
+    def take_back(self):
+        self.scheduler.take_back(self.leases.pop())
+
+    @stateful.invariant()
+    def audit(self):
+        self.scheduler.audit()
+
+    def teardown(self):
+        if not hasattr(self, "rig"):
+            return
+        while self.leases:
+            self.take_back()
+        for _ in range(200):
+            while self.rig.fetches:
+                self.rig.land()
+            for job in self.live(State.PARKED):
+                self.scheduler.end(job)
+            self.rig.drain()
+            if not self.live():
+                break
+        assert not self.live() and not self.scheduler.pool.active
+        for job in self.jobs:
+            assert job.sequence.tokens == [
+                next_token(job.tokens(0, end)) for end in range(len(job.record.prompt), job.known)
+            ]
+
+
+TestAnyHistoryKeepsTheAuditAndMakesProgress = Machine.TestCase
+TestAnyHistoryKeepsTheAuditAndMakesProgress.settings = settings(max_examples=300, stateful_step_count=40)
+
+
+def test_what_can_never_fit_fails_at_once():
+    rig = Rig(blocks=4)
+    too_long, just_fits = rig.add([1] * 10, max_tokens=8), rig.add([1] * 10, max_tokens=7)
+    assert [job for job, _ in rig.step().failures] == [too_long]
+    rig.drain()
+    assert len(just_fits.sequence.tokens) == 7
+
+
+@pytest.mark.parametrize("role", ROLES[1:])
+@pytest.mark.parametrize("priority", [0, -5])
+def test_short_or_urgent_prompts_go_by_a_long_one_but_not_for_ever(role, priority):
+    rig = Rig(role, blocks=16)
+    rig.add([0] * 7, max_tokens=4)
+    rig.step()
+    long, short = rig.add([1] * 62), []
+    while long.state is State.WAITING:
+        short.append(rig.add([2] * 7, max_tokens=4, priority=priority))
+        rig.step()
+        assert len(short) < 2 * MAX_OVERTAKES
+    assert sum(job.state is State.ENDED for job in short) >= MAX_OVERTAKES
+
+
+def test_priority_decides_who_starts_and_who_is_preempted():
+    rig = Rig(max_batch_size=1)
+    late, urgent = rig.add([1], priority=1), rig.add([2], priority=-1)
+    assert [job for _ in range(2) for job, _, _ in rig.step().tokens] == [urgent, late]
+
+    rig = Rig(blocks=5)
+    jobs = [rig.add([token] * 4, max_tokens=4, priority=priority) for token, priority in enumerate([9, 5, 0])]
+    rig.step(), rig.step()
+    assert [job.state for job in jobs] == [State.RUNNING, State.WAITING, State.RUNNING]
+
+
+def test_a_context_worker_serves_a_short_prompt_first_and_still_advances_the_long_one():
+    rig = Rig(ContextRole(), blocks=200)
+    long = rig.add([1] * 100)
+    for token in range(2, 12):
+        short, before = rig.add([token] * 12), long.computed
+        rig.step()
+        assert short.sequence.tokens and long.computed > before
+
+
+def test_jobs_with_one_uncached_prefix_compute_it_once():
+    rig = Rig(blocks=64)
+    for token in range(5):
+        rig.add([9] * 40 + [token])
+    assert rig.drain().prefill_tokens == 41 + 4
+
+
+@pytest.mark.parametrize(("length", "computed"), [(7, 3), (8, 4), (9, 1)])
+def test_a_repeated_prompt_computes_only_its_last_block(length, computed):
+    rig = Rig()
+    for expected in (length, length + computed):
+        rig.add([1] * length)
+        assert rig.drain().prefill_tokens == expected
+
+
+def test_eviction_takes_tails_before_heads_and_shared_prefixes_last():
+    rig = Rig(blocks=7)
+    first, second = (rig.drain() and rig.add([9] * 8 + [token] * 9) for token in (1, 2))
+    held = []
+    for blocks in range(1, 8):
+        rig.drain()
+        rig.scheduler.pool.unpin(rig.scheduler.pool.allocate(blocks))
+        held.append([len(rig.scheduler.pool.match(job.keys(0, 16))) for job in (first, second)])
+    assert held == [[4, 4], [3, 4], [2, 4], [2, 3], [2, 2], [1, 1], [0, 0]]
