@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+import orjson
 from llguidance import LLMatcher, LLTokenizer
 
 from baton.checkpoint import Checkpoint
@@ -54,7 +55,9 @@ class GrammarCompiler:
         if not checkpoint.eos_tokens:
             raise GrammarError("the model has no eos_token_id, so a guided answer could not end")
         try:
-            return LLTokenizer(checkpoint.tokenizer_json, checkpoint.vocab_size, checkpoint.eos_tokens)
+            return LLTokenizer(
+                _with_known_decoder(checkpoint.tokenizer_json), checkpoint.vocab_size, checkpoint.eos_tokens
+            )
         except ValueError as error:
             raise GrammarError(f"guided decoding does not support this model's tokenizer: {error}") from None
 
@@ -66,6 +69,15 @@ class GrammarCompiler:
         matcher.compute_bitmask()
         _raise_error_of(matcher)
         return matcher
+
+
+def _with_known_decoder(source: str) -> str:
+    """llguidance reads only byte-level and byte-fallback tokenizers. One of plain pieces reads like the latter."""
+    tokenizer = orjson.loads(source)
+    if (tokenizer.get("decoder") or {}).get("type") not in ("Fuse", "Metaspace"):
+        return source
+    decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
+    return orjson.dumps(tokenizer | {"decoder": {"type": "Sequence", "decoders": decoders}}).decode()
 
 
 def _raise_error_of(matcher: LLMatcher) -> None:

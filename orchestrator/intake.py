@@ -150,7 +150,7 @@ class Intake:
         schemas = {name: {"type": "object"} | (each.parameters or NO_PARAMETERS) for name, each in functions.items()}
         for name, schema in schemas.items():
             if schema["type"] != "object":
-                raise BadRequest(f"the parameters of the tool {name} must have type object", param="tools")
+                raise BadRequest(f"tools: the parameters of {name} must have type object", param="tools")
         parallel = request.parallel_tool_calls and choice.type != "function"
         return Calls(self._prompts.tool_format, schemas, required=choice.type != "auto", parallel=parallel)
 

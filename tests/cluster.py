@@ -144,10 +144,13 @@ class Cluster(Api):
             if not failure:
                 self.audit()
         finally:
-            self.run(self._stack.aclose())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            for name in list(self.hosted):
-                self.remove(name)
+            self.close()
+
+    def close(self):
+        self.run(self._stack.aclose())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        for name in list(self.hosted):
+            self.remove(name)
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -72,6 +72,7 @@ class Conversation(Body):
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     thinking: Thinking | None = None
+    chat_template_kwargs: Json = {}
 
     def as_chat(self) -> Json:
         system = BILLING_LINE.sub("", self.system)
@@ -80,11 +81,12 @@ class Conversation(Body):
         functions = [
             {"name": tool.name, "description": tool.description, "parameters": tool.input_schema} for tool in self.tools
         ]
+        thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return {
             "messages": messages,
             "tools": [{"function": function} for function in functions],
             "continue_final_message": messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
-            "chat_template_kwargs": self.thinking and {"enable_thinking": self.thinking.type != "disabled"},
+            "chat_template_kwargs": thinking | self.chat_template_kwargs,
         }
 
 
