@@ -1,7 +1,4 @@
-"""A private Ray for one `baton serve`: on loopback, behind its own token, and contacting nothing.
-
-Ray's processes share this one's fate, so not even SIGKILL leaves them behind.
-"""
+"""A private Ray for one `baton serve`: on loopback, behind its own token, and contacting nothing."""
 
 import contextlib
 import logging
@@ -9,9 +6,10 @@ import os
 import secrets
 import signal
 import site
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from baton_cli.janitor import tended_folder
 
 OBJECT_STORE_BYTES = 80 << 20
 """About the least that Ray takes; nothing of ours passes through it."""
@@ -32,11 +30,10 @@ def embedded_ray() -> Iterator[None]:
     import ray  # Reads the settings as it is imported.
 
     home, on_sigterm = str(Path.home()), signal.getsignal(signal.SIGTERM)
-    # Not under $TMPDIR, which may be too deep for the sockets that Ray makes in it.
-    with tempfile.TemporaryDirectory(prefix="baton-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+    with tended_folder() as folder:
         # Ray asks cloud metadata servers where it is running, unless a file in its home tells it.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        os.environ["HOME"] = folder
+        (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ["HOME"] = str(folder)
         try:
             ray.init(
                 address="local",
@@ -45,7 +42,7 @@ def embedded_ray() -> Iterator[None]:
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
-                _temp_dir=folder,
+                _temp_dir=str(folder),
             )
             os.environ["HOME"] = home
             signal.signal(signal.SIGTERM, on_sigterm)

@@ -20,8 +20,7 @@ def baton(*arguments, **options):
 class Launched(contextlib.AbstractContextManager):
     def __init__(self, log, *arguments, command=BATON, env=None, **options):
         self._mark, self._log = secrets.token_hex(8), log
-        # Ray overwrites a process's environment as it renames it, unless told not to.
-        environment = os.environ | (env or {}) | {"BATON_TEST_LAUNCH": self._mark, "SPT_NOENV": "1"}
+        environment = os.environ | (env or {}) | {"BATON_TEST_LAUNCH": self._mark}
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)],

@@ -76,7 +76,7 @@ def test_no_process_or_shared_memory_outlives_the_launcher(tiny, tmp_path, numbe
             launch.api().chat("Hi", response_format={"type": "regex", "regex": "a"})
         (os.killpg if number == signal.SIGINT else os.kill)(launch.process.pid, number)
         assert launch.process.wait(60) == (-number if number == signal.SIGKILL else 0)
-        wait_until(lambda: not launch.processes(), timeout_s=30)
+        wait_until(lambda: not launch.processes(), timeout_s=10)
         assert set(Path("/dev/shm").iterdir()) == before
         assert "Traceback" not in launch.output
         socket.create_server(("127.0.0.1", port)).close()

@@ -123,6 +123,7 @@ def test_200_requests_cancelled_at_random_moments_leave_no_block_active_and_harm
             {"prompt": prompt_of(chance.randint(1, 400), index % 7), "max_tokens": 500, "stream": index % 2 == 0},
         ):
             time.sleep(chance.expovariate(30))
+        return None
 
     with Cluster(
         tiny, both={"num_instances": 2, "max_num_tokens": 32, "kv_cache_config": {"max_tokens": 1024}}

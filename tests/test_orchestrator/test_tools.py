@@ -28,7 +28,7 @@ QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
 
 def template(marker):
-    calls = "{% for m in messages %}{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}{{ m.tool_call_id }}{% endfor %}"
+    calls = "{% for m in messages %}{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}{% endfor %}"
     return "{{ tools | tojson }}" + f"{{# {marker} #}}" + calls + models.CHATML + "{{ opening }}"
 
 

@@ -6,7 +6,7 @@ result does not depend on which rows share its task.
 
 import numpy as np
 
-from worker_engine.ops.cpu.panels import PAIR, multiply, round_up
+from worker_engine.ops.cpu.panels import PAIR, Pair, multiply, round_up
 from worker_engine.ops.cpu.tape import Geometry, Instruction
 from worker_engine.ops.cpu.vectors import (
     LANES,
@@ -116,21 +116,29 @@ def _score(
 ) -> None:
     """`scores = queries @ keys`. Lanes past a block's end hold rubbish, which the next panel or `_weigh` overwrites."""
     start = 0
+    panels, middle, end = _key_panels(keys, geometry, table, start, length)
     while start < length:
-        first, middle = _key_panel(keys, geometry, table, start)
-        second, end = _key_panel(keys, geometry, table, middle) if middle < length else (first, length)
+        upcoming, next_middle, next_end = _key_panels(keys, geometry, table, end, length)
         multiply(
-            queries, width, rows, geometry.head_dim, (first, second), (scores + start, scores + middle), stride, False
+            queries, width, rows, geometry.head_dim, panels, upcoming, (scores + start, scores + middle), stride, False
         )
-        start = end
+        panels, start, middle, end = upcoming, end, next_middle, next_end
 
 
 @kernel
-def _key_panel(keys: Pointer, geometry: Geometry, table: np.ndarray, position: int) -> tuple[Pointer, int]:
-    """The panel that starts at `position`, and where the next one starts."""
-    block, offset = position // geometry.block_size, position % geometry.block_size
+def _key_panels(keys: Pointer, geometry: Geometry, table: np.ndarray, start: int, length: int) -> tuple[Pair, int, int]:
+    """The two panels from position `start`, and where each ends."""
+    first, middle = _key_panel(keys, geometry, table, start, length)
+    second, end = _key_panel(keys, geometry, table, middle, length)
+    return (first, second), middle, end
+
+
+@kernel
+def _key_panel(keys: Pointer, geometry: Geometry, table: np.ndarray, start: int, length: int) -> tuple[Pointer, int]:
+    """Past the sequence's end, any panel will do."""
+    block, offset = divmod(start if start < length else 0, geometry.block_size)
     panel = keys + (table[block] * geometry.block_stride + offset * geometry.head_dim)
-    return panel, position + min(LANES, geometry.block_size - offset)
+    return panel, start + min(LANES, geometry.block_size - offset)
 
 
 @kernel
@@ -163,11 +171,12 @@ def _mix(
     width: int,
 ) -> None:
     """`outputs = weights @ values`, a block at a time, reading no slot past `length`."""
-    block_size = geometry.block_size
+    block_size, stored = geometry.block_size, geometry.block_stride
     for block, start in enumerate(range(0, length, block_size)):
         depth = min(block_size, length - start)
+        onward = (table[block + 1] - table[block]) * stored if start + depth < length else 0
         for d in range(0, geometry.head_dim, PAIR):
-            first = values + (table[block] * geometry.block_stride + d * block_size)
+            first = values + (table[block] * stored + d * block_size)
             second = first + LANES * block_size if d + LANES < geometry.head_dim else first
-            ys = outputs + d, outputs + (d + LANES)
-            multiply(weights + start, stride, rows, depth, (first, second), ys, width, start > 0)
+            upcoming, ys = (first + onward, second + onward), (outputs + d, outputs + (d + LANES))
+            multiply(weights + start, stride, rows, depth, (first, second), upcoming, ys, width, start > 0)

@@ -7,6 +7,8 @@ from worker_engine.ops.cpu.tape import Geometry, Instruction
 from worker_engine.ops.cpu.vectors import LANES, Pointer, exp, floats, kernel, lane, load, pointer, spread, store, total
 from worker_engine.ops.interface import Step
 
+PREFETCH_ELEMENTS = 48 * LANES
+
 
 @kernel
 def embed(op: Instruction, geometry: Geometry, step: Step, row: int) -> None:
@@ -64,4 +66,6 @@ def _multiply_pair(
     depth = op.x_width
     panel = pointer(op.weight, geometry.weight_like) + pair * depth * PAIR
     x = floats(op.x) + row * op.x_stride
-    multiply(x, op.x_stride, rows, depth, (panel, panel + depth * LANES), (y, y + LANES), stride, op.adds != 0)
+    panels = panel, panel + depth * LANES
+    upcoming = panels[0] + PREFETCH_ELEMENTS, panels[1] + PREFETCH_ELEMENTS
+    multiply(x, op.x_stride, rows, depth, panels, upcoming, (y, y + LANES), stride, op.adds != 0)

@@ -13,10 +13,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from worker_engine.ops.cpu import vectors
-from worker_engine.ops.cpu.vectors import FLOATS, I32, I64, LANES, Pointer, kernel
+from worker_engine.ops.cpu.vectors import FLOATS, I64, LANES, Pointer, kernel
 
 PAIR = 2 * LANES
-PREFETCH_VECTORS = 48
+Pair = tuple[Pointer, Pointer]
 
 # How many vectors of sums stay in registers: three quarters of them, on AVX-512 and on AVX2 and NEON alike.
 _features = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
@@ -36,21 +36,24 @@ def to_panels(weight: torch.Tensor, dtype: torch.dtype, multiple: int) -> torch.
 
 
 @kernel
-def multiply(x: Pointer, x_stride: int, rows: int, depth: int, panels: Any, ys: Any, y_stride: int, add: bool) -> None:
-    """`y = x @ panel`, or `y += x @ panel`, for a pair of panels and their pair of outputs."""
+def multiply(
+    x: Pointer, x_stride: int, rows: int, depth: int, panels: Pair, upcoming: Pair, ys: Pair, y_stride: int, add: bool
+) -> None:
+    """`y = x @ panel`, or `y += x @ panel`, for a pair of panels. The `upcoming` pair is prefetched meanwhile."""
     for row in range(0, rows, TILE_ROWS):
-        y_start = row * y_stride
-        tile_ys = ys[0] + y_start, ys[1] + y_start
-        _tile(x + row * x_stride, x_stride, min(rows - row, TILE_ROWS), depth, panels, tile_ys, y_stride, add)
+        height, tile_ys = min(rows - row, TILE_ROWS), (ys[0] + row * y_stride, ys[1] + row * y_stride)
+        _tile(x + row * x_stride, x_stride, height, depth, panels, upcoming, tile_ys, y_stride, add)
 
 
 @intrinsic
-def _tile(_: Any, x: Any, x_stride: Any, rows: Any, depth: Any, panels: Any, ys: Any, y_stride: Any, add: Any) -> Any:
+def _tile(
+    _: Any, x: Any, x_stride: Any, rows: Any, depth: Any, panels: Any, upcoming: Any, ys: Any, y_stride: Any, add: Any
+) -> Any:
     """`multiply` for up to `TILE_ROWS` rows. Emits a loop for each height, whose sums never leave the registers."""
     element = panels.dtype.dtype
 
     def emit(b: ir.IRBuilder, *args: ir.Value) -> None:
-        x, x_stride, rows, depth, panels, ys, y_stride, add = args
+        x, x_stride, rows, depth, panels, upcoming, ys, y_stride, add = args
 
         def emit_pass(height: int, sides: tuple[int, ...]) -> None:
             zeros = FLOATS([0.0] * LANES)
@@ -58,10 +61,9 @@ def _tile(_: Any, x: Any, x_stride: Any, rows: Any, depth: Any, panels: Any, ys:
             with cgutils.for_range(b, depth) as loop:
                 weights = {}
                 for side in sides:
-                    address = b.gep(b.extract_value(panels, side), [b.mul(loop.index, I64(LANES))])
-                    ahead = b.bitcast(b.gep(address, [I64(PREFETCH_VECTORS * LANES)]), cgutils.voidptr_t)
-                    vectors.call(b, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-                    weights[side] = vectors.emit_load(b, address, element)
+                    at = [b.mul(loop.index, I64(LANES))]
+                    vectors.emit_prefetch(b, b.gep(b.extract_value(upcoming, side), at))
+                    weights[side] = vectors.emit_load(b, b.gep(b.extract_value(panels, side), at), element)
                 for row in range(height):
                     value = vectors.emit_spread(b, b.load(b.gep(x, [b.add(b.mul(x_stride, I64(row)), loop.index)])))
                     for side in sides:
@@ -80,4 +82,4 @@ def _tile(_: Any, x: Any, x_stride: Any, rows: Any, depth: Any, panels: Any, ys:
                     emit_pass(height, sides)
 
     size = types.int64
-    return vectors.emits(types.void(x, size, size, size, panels, ys, size, types.boolean), emit)
+    return vectors.emits(types.void(x, size, size, size, panels, upcoming, ys, size, types.boolean), emit)

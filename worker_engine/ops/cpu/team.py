@@ -12,6 +12,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numba import types
 from numba.extending import intrinsic
 
@@ -49,14 +50,15 @@ class Team:
     def __init__(self, tape: np.ndarray, geometry: Geometry, max_seq_len: int, seat: cores.Seat) -> None:
         size = cores.usable_cores()
         scratch_floats = max(attention.scratch_floats(geometry, max_seq_len), LINEAR_TASK_ROWS * PAIR)
+        # Torch aligns memory to a cache line, and numpy does not.
         self._lead, *helpers = (
-            (tape, geometry, seat.board, seat.index, size, rank, np.empty(scratch_floats, np.float32))
+            (tape, geometry, seat.board, seat.index, size, rank, torch.empty(scratch_floats).numpy())
             for rank in range(size)
         )
         self._inboxes: list[SimpleQueue[Arguments]] = [SimpleQueue() for _ in helpers]
         for inbox, helper in zip(self._inboxes, helpers, strict=True):
             threading.Thread(target=_help, args=(inbox, helper), name="kernels", daemon=True).start()
-            weakref.finalize(self, inbox.put, ())
+            weakref.finalize(self, inbox.put, ()).atexit = False
 
     def play(self, step: Step) -> None:
         starts = step.row_starts.tolist()

@@ -83,6 +83,12 @@ def emit_store(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> No
     builder.store(vector, builder.bitcast(address, FLOATS.as_pointer()), align=4)
 
 
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
+    untyped = builder.bitcast(address, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), untyped, for_reading, into_every_level, as_data)
+
+
 # Pointers
 
 
