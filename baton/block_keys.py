@@ -1,8 +1,10 @@
 """A block's key is a SHA-256 chain over its salt and every token up to its end, so equal keys mean equal KV."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
+from itertools import takewhile
+from operator import eq
 
 BlockKey = bytes
 
@@ -20,3 +22,8 @@ def block_keys(parent: BlockKey, tokens: Sequence[int], block_size: int) -> list
         parent = sha256(parent + data[end - block_bytes : end]).digest()
         keys.append(parent)
     return keys
+
+
+def count_shared(first: Iterable[object], second: Iterable[object]) -> int:
+    """The length of their common prefix."""
+    return sum(takewhile(bool, map(eq, first, second)))

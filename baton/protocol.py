@@ -4,6 +4,7 @@ from baton import worker_pb2 as pb
 
 PROTOCOL_VERSION = 1
 TOKEN_HEADER = "baton-token"
+HOST_TRANSPORT = "host"
 
 HEARTBEAT_S = 0.5
 WORKER_SILENCE_S = 5.0

@@ -71,22 +71,58 @@ class Sampling(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: bool = ...) -> None: ...
 
 class Orders(_message.Message):
-    __slots__ = ("resumes", "cancels")
+    __slots__ = ("resumes", "offers", "cancels", "truncations")
     RESUMES_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATIONS_FIELD_NUMBER: _ClassVar[int]
     resumes: _containers.RepeatedCompositeFieldContainer[Resume]
+    offers: _containers.RepeatedCompositeFieldContainer[Offer]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, resumes: _Optional[_Iterable[_Union[Resume, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+    truncations: _containers.RepeatedCompositeFieldContainer[Truncation]
+    def __init__(self, resumes: _Optional[_Iterable[_Union[Resume, _Mapping]]] = ..., offers: _Optional[_Iterable[_Union[Offer, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., truncations: _Optional[_Iterable[_Union[Truncation, _Mapping]]] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("leg", "record", "lenders")
+    __slots__ = ("leg", "record", "lenders", "reserve", "history")
     LEG_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     LENDERS_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
     leg: int
     record: Record
     lenders: _containers.RepeatedCompositeFieldContainer[Lender]
-    def __init__(self, leg: _Optional[int] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ...) -> None: ...
+    reserve: bool
+    history: bytes
+    def __init__(self, leg: _Optional[int] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ..., reserve: bool = ..., history: _Optional[bytes] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("leg", "lender", "token")
+    LEG_FIELD_NUMBER: _ClassVar[int]
+    LENDER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    leg: int
+    lender: Lender
+    token: int
+    def __init__(self, leg: _Optional[int] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., token: _Optional[int] = ...) -> None: ...
+
+class Truncation(_message.Message):
+    __slots__ = ("id", "cuts")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CUTS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    cuts: _containers.RepeatedCompositeFieldContainer[Cut]
+    def __init__(self, id: _Optional[int] = ..., cuts: _Optional[_Iterable[_Union[Cut, _Mapping]]] = ...) -> None: ...
+
+class Cut(_message.Message):
+    __slots__ = ("parent", "tokens", "keep_children")
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_CHILDREN_FIELD_NUMBER: _ClassVar[int]
+    parent: bytes
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    keep_children: bool
+    def __init__(self, parent: _Optional[bytes] = ..., tokens: _Optional[_Iterable[int]] = ..., keep_children: bool = ...) -> None: ...
 
 class Lender(_message.Message):
     __slots__ = ("address", "tokens")
@@ -97,7 +133,21 @@ class Lender(_message.Message):
     def __init__(self, address: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures")
+    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed")
+    class ProgressEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class FreedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +156,10 @@ class Report(_message.Message):
     SCORES_FIELD_NUMBER: _ClassVar[int]
     PARKED_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load: Load
     started: _containers.RepeatedCompositeFieldContainer[Started]
@@ -114,10 +168,24 @@ class Report(_message.Message):
     scores: _containers.RepeatedCompositeFieldContainer[Scores]
     parked: _containers.RepeatedScalarFieldContainer[int]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    reserved: _containers.RepeatedScalarFieldContainer[int]
+    progress: _containers.ScalarMap[int, int]
+    cache: CacheEvents
+    freed: _containers.ScalarMap[int, int]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., freed: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class CacheEvents(_message.Message):
+    __slots__ = ("stored", "evicted", "truncated")
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    stored: _containers.RepeatedScalarFieldContainer[bytes]
+    evicted: _containers.RepeatedScalarFieldContainer[bytes]
+    truncated: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., truncated: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("fingerprint", "incarnation", "role", "host", "pid", "device", "max_seq_len", "pool_tokens")
+    __slots__ = ("fingerprint", "incarnation", "role", "host", "pid", "device", "max_seq_len", "pool_tokens", "reuses_blocks")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +194,7 @@ class Hello(_message.Message):
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
     POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REUSES_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     incarnation: str
     role: str
@@ -134,7 +203,8 @@ class Hello(_message.Message):
     device: str
     max_seq_len: int
     pool_tokens: int
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., incarnation: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ...) -> None: ...
+    reuses_blocks: bool
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., incarnation: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., reuses_blocks: bool = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("protocol_version", "model", "weights_revision", "tokenizer", "dtype", "kv_dtype", "kv_layout", "tokens_per_block")
@@ -157,7 +227,7 @@ class Fingerprint(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[str] = ..., weights_revision: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kv_layout: _Optional[str] = ..., tokens_per_block: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "free_blocks", "cached_blocks", "active_blocks", "prefill_tokens", "preemptions")
+    __slots__ = ("waiting", "running", "free_blocks", "cached_blocks", "active_blocks", "prefill_tokens", "preemptions", "host_free_blocks", "host_cached_blocks", "host_active_blocks")
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     FREE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +235,9 @@ class Load(_message.Message):
     ACTIVE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    HOST_FREE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_ACTIVE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     free_blocks: int
@@ -172,17 +245,22 @@ class Load(_message.Message):
     active_blocks: int
     prefill_tokens: int
     preemptions: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., free_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., active_blocks: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    host_free_blocks: int
+    host_cached_blocks: int
+    host_active_blocks: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., free_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., active_blocks: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., host_free_blocks: _Optional[int] = ..., host_cached_blocks: _Optional[int] = ..., host_active_blocks: _Optional[int] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("leg", "device_tokens", "transfers")
+    __slots__ = ("leg", "device_tokens", "transfers", "planning_ns")
     LEG_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    PLANNING_NS_FIELD_NUMBER: _ClassVar[int]
     leg: int
     device_tokens: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
-    def __init__(self, leg: _Optional[int] = ..., device_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ...) -> None: ...
+    planning_ns: int
+    def __init__(self, leg: _Optional[int] = ..., device_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., planning_ns: _Optional[int] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("transport", "tokens", "bytes", "seconds")

@@ -9,7 +9,7 @@ from baton.config.schema import Config, RoleName
 from baton.protocol import split_address
 from baton_cli.hosting import start_worker
 from baton_cli.terminal import start_logging
-from orchestrator.fleet import Member
+from orchestrator.link import Member
 from orchestrator.server import run_orchestrator
 
 

@@ -78,7 +78,7 @@ def start_worker(config: Config, role: RoleName, host: str, port: int, token: st
 
 
 def serve_orchestrator(config: Config) -> None:
-    from orchestrator.fleet import Member
+    from orchestrator.link import Member
     from orchestrator.server import run_orchestrator
 
     async def serve() -> None:

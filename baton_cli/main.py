@@ -94,6 +94,19 @@ def chat(
 
 
 @app.command()
+def explain(
+    request_id: Annotated[
+        str, typer.Argument(metavar="ID", help="A response's id, or the X-Request-Id that was sent.")
+    ],
+    url: str = DEFAULT_URL,
+) -> None:
+    """Say where a recent request's time went, and why no more of its prompt was reused."""
+    from baton_cli.explain import explain_request
+
+    explain_request(url, request_id)
+
+
+@app.command()
 def bench(
     url: Annotated[
         list[str] | None,

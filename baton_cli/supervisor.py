@@ -17,7 +17,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from baton.config.schema import ROLES, Config, RoleName
 from baton.errors import BatonError, ConfigError
 from baton_cli.actors import OrchestratorActor, WorkerActor
-from orchestrator.fleet import Member
+from orchestrator.link import Member
 
 log = logging.getLogger(__name__)
 

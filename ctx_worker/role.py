@@ -12,7 +12,7 @@ class ContextRole:
     hands_off = True
 
     def reserved_tokens(self, job: Job) -> int:
-        return job.known
+        return job.needs_room_for
 
     def victim(self, running: list[Job]) -> Job | None:
         """A job here has all its blocks from the start."""

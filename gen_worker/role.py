@@ -15,7 +15,7 @@ class GenerationRole:
         self._preempts = policy == "MAX_UTILIZATION"
 
     def reserved_tokens(self, job: Job) -> int:
-        return job.known if self._preempts else job.longest - 1  # The last token needs no KV.
+        return job.needs_room_for if self._preempts else job.longest - 1  # The last token needs no KV.
 
     def victim(self, running: list[Job]) -> Job | None:
         """The least urgent, but never the oldest: that one's progress is what makes room in the end."""

@@ -7,16 +7,12 @@ from baton import worker_pb2 as pb
 from baton.config.schema import ROLES, Config, RoleName
 from baton.errors import Unavailable
 from baton.protocol import PROTOCOL_VERSION, fingerprint_mismatch
-from orchestrator.leg import Traveller
-from orchestrator.link import Link
+from orchestrator.hindsight import Hindsight
+from orchestrator.link import Link, Member
 from orchestrator.metrics import Metrics
-from orchestrator.routers import ROUTERS
+from orchestrator.routers import ROUTERS, Fare
 
-
-class Member(NamedTuple):
-    name: str
-    role: RoleName
-    address: str
+MAX_LENDERS = 3
 
 
 class Capacity(NamedTuple):
@@ -26,11 +22,13 @@ class Capacity(NamedTuple):
     prompt_reason: str
     max_seq_len: int
     pool: int
+    block_size: int
 
 
 class Fleet:
     def __init__(self, config: Config, token: str, tokenizer_digest: str, metrics: Metrics) -> None:
         self.links: dict[str, Link] = {}
+        self.hindsight = Hindsight()
         self._config = config
         self._token = token
         self._tokenizer_digest = tokenizer_digest
@@ -40,7 +38,7 @@ class Fleet:
 
     async def enrol(self, member: Member) -> None:
         """Adds a worker, or replaces the one of that name."""
-        link, old = Link(*member, self._token, self._metrics, self._check), self.links.get(member.name)
+        link, old = Link(member, self._token, self._metrics, self.hindsight, self._check), self.links.get(member.name)
         self.links[member.name] = link
         if old:
             link.hello.CopyFrom(old.hello)  # Its limits stand until the new one states its own.
@@ -71,21 +69,44 @@ class Fleet:
             prompt_reason=f"max_seq_len is {tightest.max_seq_len} and the KV pool holds {tightest.pool_tokens} tokens",
             max_seq_len=min(hello.max_seq_len for hello in generations),
             pool=min(hello.pool_tokens for hello in generations),
+            block_size=generations[0].fingerprint.tokens_per_block,
         )
 
-    async def choose_context(self, traveller: Traveller) -> Link | None:
+    @property
+    def reuses_blocks(self) -> bool:
+        return all(link.hello.reuses_blocks for link in self.links.values() if link.state == "ready")
+
+    def most_held(self, fare: Fare) -> int:
+        """The most leading tokens that any worker holds."""
+        return max((link.held_tokens(fare.keys) for link in self.links.values()), default=0)
+
+    def lenders(self, fare: Fare, borrower: Link) -> list[pb.Lender]:
+        """The peers that hold more than the borrower does, the most first."""
+        if not borrower.hello.reuses_blocks:
+            return []
+        peers = [link for link in self.links.values() if link.hello.fingerprint == borrower.hello.fingerprint]
+        lenders = [pb.Lender(address=link.address, tokens=link.held_tokens(fare.keys)) for link in peers]
+        own = lenders[peers.index(borrower)].tokens
+        return sorted((each for each in lenders if each.tokens > own), key=lambda each: -each.tokens)[:MAX_LENDERS]
+
+    async def truncate(self, cuts: list[pb.Cut]) -> int:
+        return sum(await asyncio.gather(*self.start_truncating(cuts)))
+
+    def start_truncating(self, cuts: list[pb.Cut]) -> list[asyncio.Future[int]]:
+        return [link.truncate(cuts) for link in self.links.values() if link.state == "ready"]
+
+    async def choose_context(self, fare: Fare, known: int) -> Link | None:
         """None if there is no context worker for it, and a generation worker must prefill."""
         partners = [link.hello.fingerprint for link in await self._generations(None)]
-        known = len(traveller.record.prompt) + len(traveller.sequence.tokens)
         links = [
             link
             for link in self.ready("context")
             if link.hello.fingerprint in partners and known <= _longest_prompt(link.hello)
         ]
-        return self._routers["context"].choose(links, traveller) if links else None
+        return self._routers["context"].choose(links, fare) if links else None
 
-    async def choose_generation(self, traveller: Traveller, partner: Link | None) -> Link:
-        return self._routers["generation"].choose(await self._generations(partner), traveller)
+    async def choose_generation(self, fare: Fare, partner: Link | None) -> Link:
+        return self._routers["generation"].choose(await self._generations(partner), fare)
 
     async def _generations(self, partner: Link | None) -> list[Link]:
         """Waits for at least one."""

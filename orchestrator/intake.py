@@ -12,7 +12,7 @@ from baton.errors import BadRequest
 from baton.record import Record, Sequence
 from orchestrator.choice import Reading
 from orchestrator.fleet import Capacity
-from orchestrator.prompts import Prompts
+from orchestrator.prompts import Prompt, Prompts
 from orchestrator.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, ResponseFormat
 from orchestrator.text import reasoning
 from orchestrator.text.grammars import Calls, GrammarWriter
@@ -27,8 +27,12 @@ NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 @dataclass(frozen=True)
 class Question:
+    prompts: list[Prompt]
     records: list[Record]
     """One for each prompt."""
+    conversation: str
+    """The client's own name for the conversation, if it gave one."""
+    block_size: int
     reading: Reading
     grammar_param: str = "response_format"
 
@@ -43,15 +47,14 @@ class Intake:
         """`trim_max_tokens` is for APIs whose clients must name a maximum without knowing the model."""
         if request.top_logprobs and not request.logprobs:
             raise BadRequest("top_logprobs needs logprobs: true", param="top_logprobs")
-        text = self._prompts.render(request)
-        prompt = self._prompts.encode(text, "messages", capacity.prompt, add_special_tokens=False)
+        prompt = self._prompts.of_conversation(request, capacity.prompt, capacity.block_size)
         max_tokens = request.max_completion_tokens or request.max_tokens
-        record = self._record(request, prompt, "messages", max_tokens, capacity, trim_max_tokens)
+        record = self._record(request, prompt.tokens, "messages", max_tokens, capacity, trim_max_tokens)
         if request.logprobs:
             record.sampling.top_logprobs = request.top_logprobs
 
         may_think = self._prompts.reasons and not request.continue_final_message
-        thinking = reasoning.thinking_after(text) if may_think else Thinking.NEVER
+        thinking = reasoning.thinking_after(prompt.text) if may_think else Thinking.NEVER
         calls = self._calls(request)
         record.grammar = self._grammar(request.response_format, calls, thinking)
         markers = [reasoning.OPEN, reasoning.CLOSE] if thinking is not Thinking.NEVER else []
@@ -67,7 +70,14 @@ class Intake:
             return rest if thinking is Thinking.NEVER else ReasoningParser(thinking, rest)
 
         reading = self._reading(request, parser, markers, continues_prompt=request.continue_final_message)
-        return Question([record], reading, "tools" if calls else "response_format")
+        return Question(
+            [prompt],
+            [record],
+            request.prompt_cache_key,
+            capacity.block_size,
+            reading,
+            "tools" if calls else "response_format",
+        )
 
     def completion(self, request: CompletionRequest, capacity: Capacity) -> Question:
         if len(request.prompt) * request.n > MAX_CHOICES:
@@ -91,9 +101,9 @@ class Intake:
                 record.sampling.top_logprobs, record.sampling.prompt_logprobs = request.logprobs, request.echo
             records.append(record)
         markers = [marker for tag in request.response_format.structures or [] for marker in (tag.begin, tag.end)]
-        return Question(
-            records, self._reading(request, PlainText, markers, continues_prompt=True, silent=not max_tokens)
-        )
+        reading = self._reading(request, PlainText, markers, continues_prompt=True, silent=not max_tokens)
+        prompts = [Prompt(record.prompt, self._prompts.tokenizer) for record in records]
+        return Question(prompts, records, request.prompt_cache_key, capacity.block_size, reading)
 
     def _record(
         self, request: Generation, prompt: list[int], param: str, max_tokens: int | None, capacity: Capacity, trim: bool

@@ -3,20 +3,21 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from baton import worker_pb2 as pb
-from baton.record import Record, Sequence
+from baton.chain import Chain
 
 
 class Traveller(Protocol):
     """Whose leg it is."""
 
-    record: Record
-    sequence: Sequence
+    chain: Chain
     losses: int
 
     def on_start(self, started: pb.Started) -> None: ...
+
+    def on_progress(self, computed: int) -> None: ...
 
     def on_token(self, token: int, scores: Iterable[pb.Score]) -> None: ...
 
@@ -38,22 +39,16 @@ class Leg:
     traveller: Traveller
     prefill_tokens: int
     """What the worker is thought to have left to compute before the leg's first token."""
+    admitted: bool = False
     started: bool = False
     over: bool = False
     """The worker will draw no more tokens: the sequence has finished, or is parked there."""
     error: Exception | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    async def until_started(self) -> None:
-        while not self.started:
-            await self._change()
-
-    async def until_over(self) -> None:
-        while not self.over:
-            await self._change()
-
-    async def _change(self) -> None:
-        if self.error:
-            raise self.error
-        self.changed.clear()
-        await self.changed.wait()
+    async def until(self, stage: Literal["admitted", "started", "over"]) -> None:
+        while not getattr(self, stage):
+            if self.error:
+                raise self.error
+            self.changed.clear()
+            await self.changed.wait()

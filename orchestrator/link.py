@@ -6,15 +6,17 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import grpc
 
 from baton import worker_pb2 as pb
+from baton.block_keys import BlockKey
 from baton.config.schema import RoleName
 from baton.errors import ApiError
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, TOKEN_HEADER, WORKER_SILENCE_S
 from baton.worker_pb2_grpc import WorkerStub
+from orchestrator.hindsight import Hindsight
 from orchestrator.leg import Leg, Traveller, WorkerLost
 from orchestrator.metrics import Metrics
 
@@ -25,24 +27,32 @@ RECONNECT_S = 0.2
 LinkState = Literal["connecting", "ready", "lost", "refused"]
 
 
+class Member(NamedTuple):
+    name: str
+    role: RoleName
+    address: str
+
+
 class Link:
     def __init__(
-        self, name: str, role: RoleName, address: str, token: str, metrics: Metrics, on_hello: Callable[["Link"], str]
+        self, member: Member, token: str, metrics: Metrics, hindsight: Hindsight, on_hello: Callable[["Link"], str]
     ) -> None:
         """`on_hello` returns why the worker cannot be used, or nothing."""
-        self.name = name
-        self.role = role
-        self.address = address
+        self.name, self.role, self.address = member
         self.state: LinkState = "connecting"
         self.problem = ""
         self.hello = pb.Hello()
         self.load = pb.Load()
         self.legs: dict[int, Leg] = {}
+        self.keys: set[BlockKey] = set()
+        """What the worker holds, in either tier."""
         self.heard_s = time.monotonic()
+        self._hindsight = hindsight
+        self._truncations: dict[int, asyncio.Future[int]] = {}
         self._token = token
         self._metrics = metrics
         self._on_hello = on_hello
-        self._leg_ids = itertools.count(1)
+        self._ids = itertools.count(1)
         self._orders = pb.Orders()
         self._has_orders = asyncio.Event()
         self._task = asyncio.create_task(self._maintain())
@@ -51,14 +61,17 @@ class Link:
     def prefill_tokens(self) -> int:
         return sum(leg.prefill_tokens for leg in self.legs.values())
 
+    def held_tokens(self, keys: list[BlockKey]) -> int:
+        """How many tokens of the leading keys the worker holds."""
+        return len(list(itertools.takewhile(self.keys.__contains__, keys))) * self.hello.fingerprint.tokens_per_block
+
     @contextlib.contextmanager
-    def leg(self, traveller: Traveller, lenders: list[pb.Lender], prefill_tokens: int) -> Iterator[Leg]:
+    def leg(self, traveller: Traveller, resume: pb.Resume, prefill_tokens: int) -> Iterator[Leg]:
         """Resumes a sequence on this worker. On leaving, the worker holds nothing for it."""
-        leg = Leg(next(self._leg_ids), traveller, prefill_tokens)
+        leg = Leg(next(self._ids), traveller, prefill_tokens)
         self.legs[leg.id] = leg
-        resume = self._orders.resumes.add(
-            leg=leg.id, record=traveller.record.to_wire(traveller.sequence), lenders=lenders
-        )
+        resume.leg = leg.id
+        self._orders.resumes.append(resume)
         self._has_orders.set()
         if self.role == "generation":
             self._metrics.gen_request_bytes.inc(resume.ByteSize())
@@ -68,6 +81,17 @@ class Link:
             if self.legs.pop(leg.id, None):
                 self._orders.cancels.append(leg.id)
                 self._has_orders.set()
+
+    def offer(self, offer: pb.Offer) -> None:
+        if offer.leg in self.legs:
+            self._orders.offers.append(offer)
+            self._has_orders.set()
+
+    def truncate(self, cuts: list[pb.Cut]) -> asyncio.Future[int]:
+        """Gives the number of blocks that were freed."""
+        order = self._orders.truncations.add(id=next(self._ids), cuts=cuts)
+        self._has_orders.set()
+        return self._truncations.setdefault(order.id, asyncio.Future())
 
     async def close(self) -> None:
         self._task.cancel()
@@ -102,7 +126,7 @@ class Link:
             return ""
         finally:
             watch.cancel()
-            self._lose_legs()  # Before anything else can run, so that no leg is sent down a dead stream.
+            self._lose_state()  # Before anything else can run, so that no leg is sent down a dead stream.
 
     async def _send(self) -> AsyncIterator[pb.Orders]:
         self._has_orders = has_orders = asyncio.Event()
@@ -135,18 +159,36 @@ class Link:
     def _receive(self, report: pb.Report) -> None:
         self._metrics.count_work(self.name, self.role, self.load, report.load)
         self.load = report.load
+        self._receive_legs(report)
+        if report.HasField("cache"):
+            self.keys.update(report.cache.stored)
+            self.keys.difference_update(report.cache.evicted, report.cache.truncated)
+            self._hindsight.note(report.cache)
+        for truncation, blocks in report.freed.items():
+            if not (freed := self._truncations.pop(truncation)).done():
+                freed.set_result(blocks)
+
+    def _receive_legs(self, report: pb.Report) -> None:
+        for leg_id in report.reserved:
+            if leg := self.legs.get(leg_id):
+                leg.admitted = True
+                leg.changed.set()
         for started in report.started:
             self._metrics.count_transfers(started)
             if leg := self.legs.get(started.leg):
-                leg.started = True
+                leg.admitted = leg.started = True
                 leg.traveller.on_start(started)
                 leg.changed.set()
+        for leg_id, computed in report.progress.items():
+            if leg := self.legs.get(leg_id):
+                leg.prefill_tokens = leg.traveller.chain.known - computed
+                leg.traveller.on_progress(computed)
         scores = {entry.leg: entry.scores for entry in report.scores}
         for leg_id, token in zip(report.token_legs, report.tokens, strict=True):
             if leg := self.legs.get(leg_id):
                 leg.prefill_tokens = 0
                 leg.traveller.on_token(token, scores.get(leg_id, ()))
-                if leg.traveller.sequence.finish_reason:
+                if leg.traveller.chain.sequence.finish_reason:
                     del self.legs[leg_id]
                     leg.over = True
                     leg.changed.set()
@@ -159,9 +201,14 @@ class Link:
                 leg.error = ApiError(f"{self.name} failed the request: {failure.message}")
                 leg.changed.set()
 
-    def _lose_legs(self) -> None:
+    def _lose_state(self) -> None:
         if self.state == "ready":
             self.state = "lost"
+        self._hindsight.note_lost(self.keys)
+        self.keys = set()
+        while self._truncations:
+            if not (freed := self._truncations.popitem()[1]).done():
+                freed.set_result(0)
         legs, self.legs = self.legs.values(), {}
         loss = WorkerLost(self.name, legs)
         for leg in legs:

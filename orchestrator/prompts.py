@@ -2,17 +2,66 @@
 
 import json
 from collections.abc import Collection
+from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
 
+import orjson
+
+from baton.block_keys import BlockKey
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config
 from baton.errors import BadRequest
 from orchestrator.schemas import Conversation, Message
 from orchestrator.text import reasoning, tool_calls
+from orchestrator.text.memo import PromptMemo
 from orchestrator.text.template import ChatTemplate, Json
 from orchestrator.text.tokenizer import Tokenizer
 
 END_OF_FINAL_MESSAGE = "\x00baton-continues-here\x00"
+
+TRIVIAL_TOKENS, TRIVIAL_CHARS = 4, 12
+"""Prompts that share no more than this of their own text are strangers, and do not count as having diverged."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt's tokens, with what the orchestrator knows of where they came from."""
+
+    tokens: list[int]
+    tokenizer: Tokenizer
+    keys: list[BlockKey] = field(default_factory=list)
+    """Of its leading blocks, if they are known already."""
+    text: str = ""
+    conversation: Conversation | None = None
+
+    def history(self, *, stripped: bool) -> bytes:
+        """The messages and tools, as they travel to a generation worker."""
+        if not (conversation := self.conversation):
+            return b""
+        travelling = (
+            conversation.model_copy(update={"messages": conversation.messages[-1:]}) if stripped else conversation
+        )
+        return travelling.model_dump_json(include={"messages", "tools"}, exclude_defaults=True).encode()
+
+    def opening(self) -> bytes:
+        """A digest of what stays the same in every turn of a conversation."""
+        messages = self.conversation.messages if self.conversation else []
+        first = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
+        return sha256(orjson.dumps([message.content for message in messages[: first + 1]] or self.tokens[:64])).digest()
+
+    def describe_place(self, token: int) -> str | None:
+        """Where a token stands, counting from 0. None if next to nothing of the client's own text precedes it."""
+        if not self.conversation:
+            return f"token {token}" if token > TRIVIAL_TOKENS else None
+        offset = len(self.text) - len(self.tokenizer.decode(self.tokens[token:]))
+        # Going back from the end: a message is taken to run until the text of the next begins.
+        start = len(self.text)
+        for index, message in reversed(list(enumerate(self.conversation.messages))):
+            content = message.content.strip() or "".join(call.function.name for call in message.tool_calls[:1])
+            if content and (found := self.text.rfind(content, 0, start)) >= 0 and (start := found) <= offset:
+                return f"token {token}, in message {index}" if index or offset - start > TRIVIAL_CHARS else None
+        return None
 
 
 class Prompts:
@@ -20,9 +69,19 @@ class Prompts:
         self.tokenizer = Tokenizer(checkpoint)
         self.vocab_size = checkpoint.vocab_size
         self._template = template = ChatTemplate.load(checkpoint, config.chat_template)
+        self._memo = PromptMemo(
+            self.tokenizer, " ".join([template.source, *template.special_tokens.values()]) if template else ""
+        )
         self.tool_format = tool_calls.choose_format(config.tool_parser, template) if template else tool_calls.HERMES
         thinks = template is not None and reasoning.CLOSE in template.source
         self.reasons = thinks if config.reasoning_parser == "auto" else config.reasoning_parser == "think"
+
+    def of_conversation(self, conversation: Conversation, limit: int, block_size: int) -> Prompt:
+        """The template writes any BOS itself, so the tokenizer adds none."""
+        text = self.render(conversation)
+        self._check_length(text, "messages", limit)
+        tokens, keys = self._memo.encode(text, conversation.cache_salt, block_size)
+        return Prompt(tokens, self.tokenizer, keys, text, conversation)
 
     def render(self, conversation: Conversation) -> str:
         if not (template := self._template):
@@ -39,11 +98,14 @@ class Prompts:
         return template.render(messages, tools, options, add_generation_prompt=False).rsplit(END_OF_FINAL_MESSAGE, 1)[0]
 
     def encode(self, text: str, param: str, limit: int, *, add_special_tokens: bool) -> list[int]:
+        self._check_length(text, param, limit)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _check_length(self, text: str, param: str, limit: int) -> None:
         """Text that could not possibly fit in `limit` tokens is refused without being tokenised."""
         if len(text) > limit * self.tokenizer.longest_token_chars:
             problem = f"{param} has {len(text):,} characters, far more than the limit of {limit:,} tokens"
             raise BadRequest(problem, param=param, code="context_length_exceeded")
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def check_ids(self, tokens: Collection[int], param: str) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():

@@ -9,14 +9,20 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from baton import worker_pb2 as pb
+from baton.chain import Chain
 from baton.config.schema import Config
 from baton.errors import Unavailable
-from baton.record import Record, Sequence
+from orchestrator.claims import Claim, Claims
 from orchestrator.fleet import Fleet
 from orchestrator.leg import Leg, WorkerLost
+from orchestrator.link import Link
+from orchestrator.materialization import Materialization, Outlook
 from orchestrator.metrics import Metrics
+from orchestrator.prompts import Prompt
+from orchestrator.routers import Fare
 
 TRIAL_TOKENS = 2
 """One from a worker of each role. A request that kills workers resumes where it killed the last, and does it again."""
@@ -29,22 +35,36 @@ class Track:
     config: Config
     fleet: Fleet
     metrics: Metrics
-    sequences: int = 0
-    """How many are under way, waiting or running."""
+    relays: set["Relay"] = field(default_factory=set)
+    """Those under way, waiting or running."""
+    claims: Claims = field(default_factory=Claims)
     trial: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Relay:
-    def __init__(self, track: Track, record: Record, sequence: Sequence, notify: Callable[[], None]) -> None:
-        self.record = record
-        self.sequence = sequence
+    def __init__(
+        self, track: Track, chain: Chain, prompt: Prompt, conversation: bytes, notify: Callable[[], None]
+    ) -> None:
+        self.chain = chain
+        self.record, self.sequence = chain.record, chain.sequence
         self.scores: list[pb.Score] = []
         """The prompt's from its second token, if they were asked for, and then the sequence's."""
-        self.reuse: dict[str, int] = {}
-        """How many tokens the first prefill found cached, by source."""
-        self.losses = 0
+        self.materialization: Materialization | None = None
+        """That of the prefill that drew the first token."""
+        self.workers: dict[str, str] = {}
+        """The latest of each role."""
+        self.ends_s: dict[str, float] = {}
+        """When each stage first ended."""
+        self.losses = self.resumes = 0
+        self.cuts: list[pb.Cut] = []
+        """Truncations that passed over it, and are repeated when it ends."""
         self._track = track
+        self._prompt = prompt
+        self._conversation = conversation
         self._notify = notify
+        self._outlook = Outlook(0, 0, reuses_blocks=True)
+        self._claim: Claim | None = None
+        self._offer: Callable[[int], None] | None = None
         self._last_token_s = 0.0
         self._trial_ends_at: int | None = None
 
@@ -54,46 +74,121 @@ class Relay:
                 async with self._on_trial_if_last_try():
                     await self._attempt()
             except WorkerLost:
+                self.resumes += 1
                 self._track.metrics.resumes.labels("worker_lost").inc()
 
     def on_start(self, started: pb.Started) -> None:
-        self.reuse = self.reuse or {"device": started.device_tokens}
+        self.ends_s.setdefault("hand_off" if self.sequence.tokens else "queue", time.monotonic())
+        if not self.sequence.tokens:
+            hindsight = self._track.fleet.hindsight
+            self.materialization = Materialization.of(started, self._outlook, self.chain, self._prompt, hindsight)
+
+    def on_progress(self, computed: int) -> None:
+        blocks = computed // self.chain.block_size
+        if self._claim:
+            self._track.claims.advance(self._claim, blocks)
+        if self._offer:
+            self._offer(blocks * self.chain.block_size)
 
     def on_token(self, token: int, scores: Iterable[pb.Score]) -> None:
+        if self._claim:
+            self._track.claims.advance(self._claim, len(self._claim.keys))
+        self._claim = self._offer = None
         self.record.commit(self.sequence, token)
         self.scores += scores
         before_s, self._last_token_s = self._last_token_s, time.monotonic()
         if before_s:
             self._track.metrics.inter_token_latency.observe(self._last_token_s - before_s)
+        else:
+            self.ends_s["prefill"] = self._last_token_s
         if len(self.sequence.tokens) == self._trial_ends_at:
             self._end_trial()
         self._notify()
 
-    @property
-    def known(self) -> int:
-        return len(self.record.prompt) + len(self.sequence.tokens)
-
     async def _attempt(self) -> None:
-        fleet, lenders = self._track.fleet, []
-        with contextlib.ExitStack() as context_leg:
-            if context := await fleet.choose_context(self):
-                leg = context_leg.enter_context(context.leg(self, [], self.known))
-                await self._until_started(leg)
-                await leg.until_over()
-                if self.sequence.finish_reason:
-                    return
-                lenders = [pb.Lender(address=context.address, tokens=self.known - 1)]
-            generation = await fleet.choose_generation(self, context)
-            with generation.leg(self, lenders, 0 if lenders else self.known) as leg:
-                await self._until_started(leg)
-                context_leg.close()
-                await leg.until_over()
+        fleet, claims, block_size = self._track.fleet, self._track.claims, self.chain.block_size
+        fare = Fare(self.chain.reusable_keys(), self._conversation)
+        while True:
+            cached = fleet.most_held(fare)
+            claim = Claim(fare.keys if fleet.reuses_blocks else [], cached // block_size, self.record.priority)
+            if not (ahead := claims.ahead_of(claim, block_size)):
+                break
+            await ahead.advanced.wait()
+        self._claim, self._offer = claim, None
+        with claims.hold(claim):
+            await self._route(fare, self.chain.known - cached)
 
-    async def _until_started(self, leg: Leg) -> None:
+    async def _route(self, fare: Fare, uncached: int) -> None:
+        config, fleet = self._track.config, self._track.fleet
+        local = (
+            config.conditional_disagg_config and uncached <= config.conditional_disagg_config.max_local_prefill_length
+        )
+        context = None if local else await fleet.choose_context(fare, self.chain.known)
+        outlasts_prefill = self.record.sampling.max_tokens - len(self.sequence.tokens) > 1
+        if context is None:
+            with self._prefill_leg(await fleet.choose_generation(fare, None), fare) as leg:
+                await self._to_the_end(leg)
+        elif config.schedule_style == "generation_first" and outlasts_prefill:
+            await self._generation_first(context, fare)
+        else:
+            await self._context_first(context, fare)
+
+    async def _context_first(self, context: Link, fare: Fare) -> None:
+        with contextlib.ExitStack() as context_leg:
+            await self._to_the_end(context_leg.enter_context(self._prefill_leg(context, fare)))
+            if self.sequence.finish_reason:
+                return
+            generation = await self._track.fleet.choose_generation(fare, context)
+            with self._leg(
+                generation, 0, lenders=[pb.Lender(address=context.address, tokens=self.chain.known - 1)]
+            ) as leg:
+                await self._to_the_end(leg, once_started=context_leg.close)
+
+    async def _generation_first(self, context: Link, fare: Fare) -> None:
+        """The prefill starts once there is room for its blocks, and they are pulled as they are computed."""
+        generation = await self._track.fleet.choose_generation(fare, context)
+        with self._leg(generation, 0, reserve=True) as leg, contextlib.ExitStack() as context_leg:
+
+            def offer(tokens: int, token: int | None = None) -> None:
+                generation.offer(
+                    pb.Offer(leg=leg.id, lender=pb.Lender(address=context.address, tokens=tokens), token=token)
+                )
+
+            await self._wait_in_queue(leg, "admitted")
+            if context.state != "ready":  # It was lost during the wait, so the attempt starts over.
+                return
+            prefill = context_leg.enter_context(self._prefill_leg(context, fare))
+            self._offer = offer
+            await self._to_the_end(prefill)
+            if not self.sequence.finish_reason:
+                offer(self.chain.known - 1, self.sequence.tokens[-1])
+                await self._to_the_end(leg, once_started=context_leg.close)
+
+    def _prefill_leg(self, link: Link, fare: Fare) -> contextlib.AbstractContextManager[Leg]:
+        fleet = self._track.fleet
+        lenders, best = fleet.lenders(fare, link), fleet.most_held(fare)
+        self._outlook = Outlook(best, lenders[0].tokens if lenders else 0, link.hello.reuses_blocks)
+        return self._leg(link, self.chain.known - best, lenders=lenders)
+
+    def _leg(
+        self, link: Link, prefill_tokens: int, *, lenders: Iterable[pb.Lender] = (), reserve: bool = False
+    ) -> contextlib.AbstractContextManager[Leg]:
+        self.workers[link.role] = link.name
+        resume = pb.Resume(record=self.record.to_wire(self.sequence), lenders=lenders, reserve=reserve)
+        if link.role == "generation":
+            resume.history = self._prompt.history(stripped=self._track.config.gen_strip_message_history)
+        return link.leg(self, resume, prefill_tokens)
+
+    async def _to_the_end(self, leg: Leg, once_started: Callable[[], None] = lambda: None) -> None:
+        await self._wait_in_queue(leg, "started")
+        once_started()
+        await leg.until("over")
+
+    async def _wait_in_queue(self, leg: Leg, stage: Literal["admitted", "started"]) -> None:
         limit_s = self._track.config.queue_wait_s
         try:
             async with asyncio.timeout(limit_s):
-                await leg.until_started()
+                await leg.until(stage)
         except TimeoutError:
             raise Unavailable(f"the request waited {limit_s:g} s (queue_wait_s) for room on a worker") from None
 

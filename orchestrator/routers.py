@@ -1,22 +1,38 @@
 """Routers choose one of a role's ready workers for a sequence."""
 
 import itertools
-from typing import Protocol
+from collections import OrderedDict
+from typing import NamedTuple, Protocol
 
+from baton.block_keys import BlockKey
 from baton.config.schema import RouterType
-from orchestrator.leg import Traveller
 from orchestrator.link import Link
+
+LEG_TOKENS = 32
+"""What one more sequence on a worker weighs, in tokens to compute."""
+FETCH_COST = 1 / 4
+"""What fetching a token's KV weighs beside computing it."""
+MAX_GENERATION_AFFINITY = 2.5 * LEG_TOKENS
+"""A fetch is paid once and a crowded batch at every step, so there no prefix is worth more than this."""
+REMEMBERED_CONVERSATIONS = 100_000
+
+
+class Fare(NamedTuple):
+    """What a router knows of a sequence."""
+
+    keys: list[BlockKey]
+    conversation: bytes
 
 
 class Router(Protocol):
-    def choose(self, links: list[Link], traveller: Traveller) -> Link: ...
+    def choose(self, links: list[Link], fare: Fare) -> Link: ...
 
 
 class RoundRobin:
     def __init__(self) -> None:
         self._turns = itertools.count()
 
-    def choose(self, links: list[Link], traveller: Traveller) -> Link:
+    def choose(self, links: list[Link], fare: Fare) -> Link:
         return links[next(self._turns) % len(links)]
 
 
@@ -26,19 +42,46 @@ class LoadBalancing:
     def __init__(self) -> None:
         self._ties = RoundRobin()
 
-    def cost(self, link: Link, traveller: Traveller) -> float:
-        """In tokens to compute."""
-        return link.prefill_tokens + len(link.legs)
+    def cost(self, link: Link, fare: Fare) -> float:
+        return link.prefill_tokens + LEG_TOKENS * len(link.legs)
 
-    def choose(self, links: list[Link], traveller: Traveller) -> Link:
-        costs = {link: self.cost(link, traveller) for link in links}
+    def choose(self, links: list[Link], fare: Fare) -> Link:
+        costs = {link: self.cost(link, fare) for link in links}
         least = min(costs.values())
-        return self._ties.choose([link for link in links if costs[link] == least], traveller)
+        return self._ties.choose([link for link in links if costs[link] == least], fare)
+
+
+class KvCacheAware(LoadBalancing):
+    """Prefers the worker that holds the prefix, by what fetching it would cost: any other can borrow it."""
+
+    def cost(self, link: Link, fare: Fare) -> float:
+        held = link.held_tokens(fare.keys)
+        saving = held * FETCH_COST
+        if link.role == "generation" and held:
+            share = held / (len(fare.keys) * link.hello.fingerprint.tokens_per_block)
+            saving = min(saving, MAX_GENERATION_AFFINITY * share)
+        return super().cost(link, fare) - saving
+
+
+class Conversation(LoadBalancing):
+    """A conversation stays where it began, for as long as that worker is ready."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._homes: OrderedDict[bytes, str] = OrderedDict()
+
+    def choose(self, links: list[Link], fare: Fare) -> Link:
+        home = self._homes.pop(fare.conversation, None)
+        link = next((link for link in links if link.name == home), None) or super().choose(links, fare)
+        self._homes[fare.conversation] = link.name
+        if len(self._homes) > REMEMBERED_CONVERSATIONS:
+            self._homes.popitem(last=False)
+        return link
 
 
 ROUTERS: dict[RouterType, type[Router]] = {
     "round_robin": RoundRobin,
     "load_balancing": LoadBalancing,
-    "kv_cache_aware": LoadBalancing,
-    "conversation": LoadBalancing,
+    "kv_cache_aware": KvCacheAware,
+    "conversation": Conversation,
 }

@@ -33,6 +33,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Label = Annotated[str, Field(max_length=1024)]
 ToolName = Annotated[str, Field(pattern=f"^{NAME}$")]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_CHARS)]],
@@ -187,7 +188,8 @@ class Generation(Body):
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    cache_salt: Label = ""
+    prompt_cache_key: Label = ""
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
 
     @classmethod
@@ -210,6 +212,7 @@ class Conversation(Body):
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    cache_salt: Label = ""
 
 
 class ChatRequest(Generation, Conversation):

@@ -20,6 +20,7 @@ from orchestrator.intake import Intake
 from orchestrator.metrics import Metrics
 from orchestrator.prompts import Prompts
 from orchestrator.relay import Track
+from orchestrator.request_log import RequestLog
 
 BACKLOG = 4096
 SHUTDOWN_S = 1.0
@@ -36,7 +37,13 @@ async def run_orchestrator(config: Config, token: str) -> AsyncIterator[Orchestr
     checkpoint = Checkpoint.fetch(config, weights=False)
     prompts, metrics = Prompts(config, checkpoint), Metrics()
     fleet = Fleet(config, token, checkpoint.tokenizer_digest, metrics)
-    inference = Inference(Track(config, fleet, metrics), prompts, Intake(checkpoint, prompts), GrammarCheck(checkpoint))
+    inference = Inference(
+        Track(config, fleet, metrics),
+        prompts,
+        Intake(checkpoint, prompts),
+        GrammarCheck(checkpoint),
+        RequestLog(config.request_log),
+    )
     app = create_app(inference, Access(config.hostname))
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_S)
     await runner.setup()
@@ -53,3 +60,4 @@ async def run_orchestrator(config: Config, token: str) -> AsyncIterator[Orchestr
         await runner.cleanup()
         await fleet.close()
         await inference.check_grammar.close()
+        inference.request_log.close()

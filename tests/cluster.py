@@ -5,6 +5,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import random
 import signal
 import socket
 import threading
@@ -19,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.config.reader import overlay
 from baton.config.schema import ROLES, Config
 from baton_cli.hosting import start_worker
-from orchestrator.fleet import Member
+from orchestrator.link import Member
 from orchestrator.server import run_orchestrator
 
 TOKEN = "the tests' cluster token"
@@ -45,6 +46,39 @@ def free_port():
 def at_once(function, items, threads=None):
     with ThreadPoolExecutor(threads or len(items)) as pool:
         return list(pool.map(function, items))
+
+
+def prompt_of(length, seed=None):
+    return random.Random(seed).choices(range(3, 259), k=length)
+
+
+@contextlib.contextmanager
+def sent(cluster, body):
+    """A request whose connection is closed on leaving."""
+    data = json.dumps({"ignore_eos": True} | body).encode()
+    with socket.create_connection(cluster.url.removeprefix("http://").split(":")) as connection:
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
+        )
+        yield connection
+
+
+@contextlib.contextmanager
+def held(owner, name):
+    """Calls of a method wait until the block is left. Yields an event that is set once one is waiting."""
+    reached, released, original = threading.Event(), threading.Event(), getattr(owner, name)
+
+    def waiting(*args):
+        reached.set()
+        released.wait()
+        return original(*args)
+
+    setattr(owner, name, waiting)
+    try:
+        yield reached
+    finally:
+        setattr(owner, name, original)
+        released.set()
 
 
 def make_config(model, *, both=None, context=None, generation=None, **settings):
@@ -76,6 +110,10 @@ class Api:
     def call(self, path, body=None, headers=None):
         with self.open(path, body, headers) as response:
             return response.status, json.load(response)
+
+    def start(self, path, body):
+        """A call that goes on in the background."""
+        return ThreadPoolExecutor(1).submit(self.call, path, body)
 
     def ok(self, path, body=None):
         status, reply = self.call(path, body)
@@ -173,7 +211,9 @@ class Cluster(Api):
             def is_clean(worker=worker):
                 with worker.engine.scheduling() as scheduler:
                     scheduler.audit()
-                    return not scheduler.pool.active and not scheduler.load().waiting
+                    return (
+                        not scheduler.pool.active and not scheduler.cache.host.active and not scheduler.load().waiting
+                    )
 
             wait_until(is_clean, timeout_s=20)
 

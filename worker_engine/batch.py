@@ -2,10 +2,11 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
+from worker_engine.cache import Lease, Offload
 from worker_engine.job import Job
 
 
@@ -37,24 +38,32 @@ class Fetch:
     """Blocks to fill from elsewhere. It has its own pin on them, so no late write can land in a reused block."""
 
     job: Job
-    lenders: list[pb.Lender]
     keys: list[BlockKey]
-    blocks: list[int]
+    targets: Lease
     tokens: int
+    on_host: Lease
+    """The host tier's blocks for the leading keys."""
+    lenders: list[pb.Lender]
 
 
 class Batch(NamedTuple):
     chunks: list[Chunk]
-    fetches: list[Fetch]
+    copies: list[Fetch | Offload]
+    """To be started beside the step."""
 
 
 @dataclass
 class StepReport:
     """What has happened since the last one."""
 
+    reserved: list[Job] = field(default_factory=list)
     started: list[tuple[Job, pb.Started]] = field(default_factory=list)
+    progress: list[tuple[Job, int]] = field(default_factory=list)
     tokens: list[tuple[Job, int, list[pb.Score]]] = field(default_factory=list)
     parked: list[Job] = field(default_factory=list)
     failures: list[tuple[Job, str]] = field(default_factory=list)
+    freed: list[tuple[Any, int, int]] = field(default_factory=list)
+    """For each truncation: who asked, its id, and how many blocks it freed."""
+    cache: pb.CacheEvents | None = None
     load: pb.Load = field(default_factory=pb.Load)
     idle: bool = True

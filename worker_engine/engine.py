@@ -14,6 +14,7 @@ import torch
 
 from baton.grammar import GrammarError
 from worker_engine.batch import Chunk, Fetch, Sample, StepReport
+from worker_engine.cache import Offload
 from worker_engine.runner import Runner
 from worker_engine.sampler import sample
 from worker_engine.scheduler import Scheduler
@@ -37,11 +38,11 @@ class Engine:
             yield self._scheduler
         self._changed.set()
 
-    def run(self, start_fetch: Callable[[Fetch], None], publish: Callable[[StepReport], None]) -> None:
+    def run(self, start_copy: Callable[[Fetch | Offload], None], publish: Callable[[StepReport], None]) -> None:
         while not self._stopped:
             self._changed.clear()
             self.step_started_s = time.monotonic()
-            report = self.step(start_fetch)
+            report = self.step(start_copy)
             publish(report)
             if report.idle:
                 self.step_started_s = None
@@ -53,11 +54,11 @@ class Engine:
         self._stopped = True
         self._changed.set()
 
-    def step(self, start_fetch: Callable[[Fetch], None]) -> StepReport:
+    def step(self, start_copy: Callable[[Fetch | Offload], None]) -> StepReport:
         with self._lock:
             batch = self._scheduler.next_batch()
-        for fetch in batch.fetches:
-            start_fetch(fetch)
+        for copy in batch.copies:
+            start_copy(copy)
         samples = self._compute(batch.chunks) if batch.chunks else []
         with self._lock:
             return self._scheduler.commit(batch, samples)

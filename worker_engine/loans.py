@@ -5,8 +5,6 @@ if the lender confirms, after the last byte, that the lease held. All of it runs
 """
 
 import logging
-import threading
-import time
 from collections.abc import Iterator
 from queue import SimpleQueue
 
@@ -16,9 +14,8 @@ from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 from baton.protocol import GRPC_OPTIONS, TOKEN_HEADER, fingerprint_mismatch, split_address
 from baton.worker_pb2_grpc import WorkerStub
-from kvtransfer.memory import Range, TransferError, merge
+from kvtransfer.memory import TransferError
 from kvtransfer.transports import Transports
-from worker_engine.batch import Fetch
 from worker_engine.engine import Engine
 
 log = logging.getLogger(__name__)
@@ -34,7 +31,7 @@ class Loans:
         self._runner = engine.runner
         self._transports = transports
         self._metadata = ((TOKEN_HEADER, token),)
-        self._endpoint = transports.endpoint(self._runner.memory)
+        self._tiers = [(each, transports.endpoint(each)) for each in (self._runner.memory, self._runner.host_memory)]
         self._channels: dict[str, grpc.Channel] = {}
 
     def lend(self, asks: Iterator[pb.Ask], context: grpc.ServicerContext) -> Iterator[pb.Loan]:
@@ -42,42 +39,23 @@ class Loans:
         if mismatch := fingerprint_mismatch(self._runner.fingerprint, ask.fingerprint):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"the workers differ in {mismatch}")
         with self._engine.scheduling() as scheduler:
-            lease = scheduler.lend(ask.keys)
+            lease = scheduler.cache.lend(ask.keys)
+            memory, endpoint = self._tiers[lease.pool is scheduler.cache.host]
         try:
-            with self._transports.port.offer(self._runner.memory, self._ranges(lease.blocks, lease.blocks)) as ticket:
-                yield pb.Loan(blocks=lease.blocks, endpoint=self._endpoint, ticket=ticket)
+            with self._transports.port.offer(memory, self._runner.ranges(lease.blocks, lease.blocks)) as ticket:
+                yield pb.Loan(blocks=lease.blocks, endpoint=endpoint, ticket=ticket)
                 held = next(asks, None) is not None
         finally:
             with self._engine.scheduling() as scheduler:
-                scheduler.take_back(lease)
+                scheduler.cache.take_back(lease)
         yield pb.Loan(held=held)
-
-    def start_fetch(self, fetch: Fetch) -> None:
-        threading.Thread(target=self._fetch, args=(fetch,), name="fetch", daemon=True).start()
 
     def close(self) -> None:
         for channel in self._channels.values():
             channel.close()
 
-    def _fetch(self, fetch: Fetch) -> None:
-        transfers, done, block_size = [], 0, fetch.job.block_size
-        try:
-            for lender in fetch.lenders:
-                started_s = time.perf_counter()
-                count, transport = self._borrow(lender.address, fetch.keys[done:], fetch.blocks[done:])
-                if count:
-                    tokens = min(count * block_size, fetch.tokens - done * block_size)
-                    size, seconds = count * self._runner.ops.block_bytes, time.perf_counter() - started_s
-                    transfers.append(pb.Transfer(transport=transport, tokens=tokens, bytes=size, seconds=seconds))
-                    done += count
-        finally:
-            with self._engine.scheduling() as scheduler:
-                scheduler.finish_fetch(fetch, transfers)
-
-    def _borrow(self, address: str, keys: list[BlockKey], targets: list[int]) -> tuple[int, str]:
+    def borrow(self, address: str, keys: list[BlockKey], targets: list[int]) -> tuple[int, str]:
         """How many leading blocks arrived, and by which transport."""
-        if not keys:
-            return 0, ""
         if address not in self._channels:
             self._channels[address] = grpc.insecure_channel(address, GRPC_OPTIONS)
         asks: SimpleQueue[pb.Ask | None] = SimpleQueue()
@@ -86,7 +64,7 @@ class Loans:
         answers = WorkerStub(self._channels[address]).Borrow(iter(asks.get, None), timeout_s, self._metadata)
         try:
             loan = next(answers)
-            ranges = self._ranges(list(loan.blocks), targets)
+            ranges = self._runner.ranges(list(loan.blocks), targets)
             transport = self._transports.pull(split_address(address)[0], loan, self._runner.memory, ranges)
             asks.put(pb.Ask())
             return len(loan.blocks) if next(answers).held else 0, transport
@@ -98,9 +76,3 @@ class Loans:
         finally:
             asks.put(None)
             answers.cancel()
-
-    def _ranges(self, sources: list[int], targets: list[int]) -> list[Range]:
-        size = self._runner.ops.block_bytes
-        return merge(
-            [Range(source * size, target * size, size) for source, target in zip(sources, targets, strict=False)]
-        )

@@ -6,21 +6,22 @@ never searches, so how much is reused depends on what is cached, and not on load
 
 from typing import NamedTuple
 
+from worker_engine.cache import Cache
 from worker_engine.job import Job
-from worker_engine.pool import BlockPool
 
 
 class Plan(NamedTuple):
     held: list[int]
-    """The leading blocks, which this pool has."""
+    """The leading blocks, which the device has."""
+    on_host: list[int]
+    """Those after them that the host tier has."""
     reach: int
-    """How many leading tokens need no computing, once the lenders have sent the blocks after those."""
-    reusable: int
-    """How many could at best: the last token is always computed, for its logits."""
+    """How many leading tokens need no computing, once the host and the lenders have delivered."""
 
 
-def plan(job: Job, pool: BlockPool) -> Plan:
-    reusable = 0 if job.scores_prompt else job.known - 1
-    held = pool.match(job.keys(0, reusable - reusable % job.block_size)) if pool.reuse else []
-    lent = [lender.tokens for lender in job.lenders if lender.tokens <= reusable]
-    return Plan(held, max([len(held) * job.block_size, *lent]), reusable)
+def plan(job: Job, cache: Cache) -> Plan:
+    keys = job.reusable_keys() if cache.device.reuse else []
+    held = cache.device.match(keys)
+    on_host = cache.host.match(keys[len(held) :])
+    lent = [lender.tokens for lender in job.lenders if lender.tokens <= job.reusable]
+    return Plan(held, on_host, max([(len(held) + len(on_host)) * job.block_size, *lent]))

@@ -15,7 +15,10 @@ class BlockPool:
         self.size = size
         self.reuse = reuse
         self.cached = 0
+        self.changed: set[BlockKey] = set()
+        """Keys that have come or gone, until the pool's owner clears it."""
         self._pins = [0] * size
+        self._doomed: set[int] = set()
         self._free = list(reversed(range(size)))
         self._key_of: dict[int, BlockKey] = {}
         self._holders: dict[BlockKey, list[int]] = {}
@@ -32,6 +35,9 @@ class BlockPool:
     @property
     def active(self) -> int:
         return self.size - self.available
+
+    def __contains__(self, key: BlockKey) -> bool:
+        return key in self._holders
 
     def match(self, keys: Iterable[BlockKey]) -> list[int]:
         """The blocks that hold the leading keys."""
@@ -72,7 +78,7 @@ class BlockPool:
                 continue
             self.cached += 1
             self._eviction_order.setdefault(block)
-            if not self.reuse or len(self._holders[key]) > 1:
+            if not self.reuse or len(self._holders[key]) > 1 or block in self._doomed:
                 self.forget(block)
 
     def touch(self, blocks: Sequence[int]) -> None:
@@ -87,14 +93,30 @@ class BlockPool:
         twins = self._holders.setdefault(key, [])
         twins.append(block)
         self._key_of[block] = key
+        self.changed.add(key)
         if not self._pins[twins[0]]:
             self.forget(twins[0])
+
+    def drop(self, key: BlockKey) -> int:
+        """Frees the blocks with this key, and counts them. Pinned ones can still be found until they are unpinned."""
+        cached = self.cached
+        for block in list(self._holders.get(key, ())):
+            if self._pins[block]:
+                self._doomed.add(block)
+            else:
+                self.forget(block)
+        return cached - self.cached
+
+    def will_keep(self, block: int) -> bool:
+        return self.reuse and block in self._key_of and block not in self._doomed
 
     def forget(self, block: int) -> None:
         """Takes the block's key away, so that it is freed: now, or when it is last unpinned."""
         if (key := self._key_of.pop(block, None)) is None:
             return
         self._eviction_order.pop(block, None)
+        self._doomed.discard(block)
+        self.changed.add(key)
         self._holders[key].remove(block)
         if not self._holders[key]:
             del self._holders[key]

@@ -12,6 +12,7 @@ from baton.checkpoint import Checkpoint
 from baton.config.schema import Config, Dtype, KvCacheConfig, ServerConfig
 from baton.errors import ConfigError
 from baton.protocol import PROTOCOL_VERSION
+from kvtransfer.memory import Range, allocate, merge
 from worker_engine.batch import Chunk
 from worker_engine.models.decoder import Decoder
 from worker_engine.models.spec import DecoderSpec
@@ -38,6 +39,8 @@ class Runner:
         model = Decoder(spec, weights, self.ops)
         self.blocks = _count_blocks(self.ops, cache, gpu_share)
         self.memory = self.ops.allocate_pool(self.blocks)
+        self.host_blocks = _count_host_blocks(self.ops, cache)
+        self.host_memory = allocate(max(1, self.host_blocks * self.ops.block_bytes), torch.device("cpu"))
         self._forward = self.ops.compile(model)
         self.fingerprint = pb.Fingerprint(
             protocol_version=PROTOCOL_VERSION,
@@ -52,6 +55,13 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk]) -> torch.Tensor:
         return self._forward(Step.of(chunks, self.ops.sizes.block_size))
+
+    def ranges(self, sources: list[int], targets: list[int]) -> list[Range]:
+        """The bytes to copy, to move each source block to its target."""
+        size = self.ops.block_bytes
+        return merge(
+            [Range(source * size, target * size, size) for source, target in zip(sources, targets, strict=False)]
+        )
 
 
 def _choose_device(config: Config) -> torch.device:
@@ -93,6 +103,16 @@ def _count_blocks(ops: Ops[Any, Any], cache: KvCacheConfig, gpu_share: float) ->
             "lower kv_cache_config.max_tokens or max_num_tokens"
         )
     return blocks
+
+
+def _count_host_blocks(ops: Ops[Any, Any], cache: KvCacheConfig) -> int:
+    size, memory = cache.host_cache_size, psutil.virtual_memory().total
+    if size and not ops.block_bytes <= size <= memory:
+        raise ConfigError(
+            f"kv_cache_config.host_cache_size is {size:,} bytes; it must hold a block ({ops.block_bytes:,}) "
+            f"and fit in this host's memory ({memory:,})"
+        )
+    return size // ops.block_bytes
 
 
 def _activation_bytes(spec: DecoderSpec, sizes: Sizes) -> int:

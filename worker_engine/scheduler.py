@@ -1,20 +1,20 @@
-"""Decides which tokens each step computes, and owns every pin on the pool. Plain Python over integers.
+"""Decides which tokens each step computes, and which jobs hold blocks. Plain Python over integers.
 
 A new request, a hand-off, a preempted job and one whose worker died all start the same way: as a waiting job with
 nothing computed, admitted by `_start`.
 """
 
+import time
 from array import array
 from bisect import insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton import worker_pb2 as pb
-from baton.block_keys import BlockKey
 from worker_engine.batch import Batch, Chunk, Fetch, Sample, StepReport
+from worker_engine.cache import Cache
 from worker_engine.job import Job, State
 from worker_engine.planner import Plan, plan
-from worker_engine.pool import BlockPool
 from worker_engine.role import Role
 
 MAX_OVERTAKES = 32
@@ -32,20 +32,16 @@ class Limits:
     max_seq_len: int
 
 
-@dataclass(eq=False)
-class Lease:
-    blocks: list[int]
-
-
 class Scheduler:
-    def __init__(self, pool: BlockPool, role: Role, limits: Limits) -> None:
-        self.pool = pool
+    def __init__(self, cache: Cache, role: Role, limits: Limits) -> None:
+        self.cache = cache
+        self.pool = cache.device
         self.role = role
         self.limits = limits
         self._waiting: list[Job] = []  # By `_queue_order`.
-        self._running: dict[Job, None] = {}  # Those that are fetching too.
+        self._running: dict[Job, None] = {}  # Those that are reserved or fetching too.
         self._parked: set[Job] = set()
-        self._copies: set[Fetch | Lease] = set()
+        self._fetches: list[Fetch] = []  # For the next batch to start.
         self._prefill_tokens = self._preemptions = 0
         self._report = StepReport()
 
@@ -74,29 +70,35 @@ class Scheduler:
         self.end(job)
         self._report.failures.append((job, message))
 
-    def lend(self, keys: Iterable[BlockKey]) -> Lease:
-        lease = Lease(self.pool.match(keys))
-        self._hold(lease)
-        return lease
+    def offer(self, job: Job, offer: pb.Offer) -> None:
+        job.lenders = [offer.lender]
+        if offer.HasField("token"):
+            job.record.commit(job.sequence, offer.token)
+            job.awaits_prefill = False
 
-    def take_back(self, copy: Fetch | Lease) -> None:
-        self._copies.remove(copy)
-        self.pool.unpin(copy.blocks)
+    def truncate(self, owner: object, truncation: pb.Truncation) -> None:
+        self._report.freed.append((owner, truncation.id, sum(map(self.cache.truncate, truncation.cuts))))
 
     def finish_fetch(self, fetch: Fetch, transfers: list[pb.Transfer]) -> None:
         """Whatever did not arrive is computed."""
-        self.take_back(fetch)
-        if fetch.job.state is State.FETCHING:
-            self._run(fetch.job, transfers)
+        self.cache.take_back(fetch.targets, fetch.on_host)
+        if (job := fetch.job).state is State.FETCHING:
+            job.started.transfers.extend(transfers)
+            self._advance(job, job.computed + sum(transfer.tokens for transfer in transfers))
+            self._settle(job)
 
     # A step
 
     def next_batch(self) -> Batch:
-        runnable = self._grow()
-        started = list(self._admit())
-        runnable += [job for job, fetch in started if fetch is None]
+        self._grow()
+        for job in self._running:
+            if job.lenders and job.state is State.RESERVED:
+                self._fetch(job, job.lenders[0].tokens, [])
+        self._admit()
+        runnable = [job for job in self._running if job.state is State.RUNNING and _has_room(job)]
         shares = self.role.share_out(runnable, self.limits.step_tokens) if runnable else {}
-        return Batch(list(_cut(shares)), [fetch for _, fetch in started if fetch])
+        fetches, self._fetches = self._fetches, []
+        return Batch(list(_cut(shares)), [*fetches, *self.cache.start_offloads()])
 
     def commit(self, batch: Batch, samples: list[Sample]) -> StepReport:
         for chunk, sample in zip(batch.chunks, samples, strict=True):
@@ -109,10 +111,12 @@ class Scheduler:
                 continue
             self._advance(job, chunk.stop)
             job.scores += sample.scores
-            if sample.token is not None:
+            if sample.token is None:
+                self._report.progress.append((job, job.computed))
+            else:
                 self._commit_token(job, sample.token)
         report, self._report = self._report, StepReport()
-        report.load, report.idle = self.load(), not batch.chunks
+        report.cache, report.load, report.idle = self.cache.events(), self.load(), not batch.chunks
         return report
 
     def load(self) -> pb.Load:
@@ -124,38 +128,40 @@ class Scheduler:
             active_blocks=self.pool.active,
             prefill_tokens=self._prefill_tokens,
             preemptions=self._preemptions,
+            host_free_blocks=self.cache.host.free,
+            host_cached_blocks=self.cache.host.cached,
+            host_active_blocks=self.cache.host.active,
         )
 
     def audit(self) -> None:
-        owners: list[Job | Fetch | Lease] = [*self._running, *self._parked, *self._copies]
-        self.pool.audit(block for owner in owners for block in owner.blocks)
+        self.cache.audit(block for job in [*self._running, *self._parked] for block in job.blocks)
 
-    def _grow(self) -> list[Job]:
-        """Finds a block for each job that has filled its last, and returns the jobs that can run."""
+    def _grow(self) -> None:
+        """Finds a block for each job that has filled its last. Blocks that are being offloaded are waited for."""
         for job in [job for job in self._running if not _has_room(job)]:
-            while job.state is State.RUNNING and not self.pool.available:
+            while job.state is State.RUNNING and not self.pool.available and not self.cache.offloading:
                 if not (victim := self.role.victim([job for job in self._running if job.state is State.RUNNING])):
                     break
                 self._preempt(victim)
             if job.state is State.RUNNING and self.pool.available:
                 job.blocks.extend(self.pool.allocate(1))
-        return [job for job in self._running if job.state is State.RUNNING and _has_room(job)]
 
-    def _admit(self) -> Iterator[tuple[Job, Fetch | None]]:
+    def _admit(self) -> None:
         if not self._waiting:
             return
-        promised = sum(max(0, self._unmet(job, len(job.blocks))) for job in self._running)
+        promised = sum(self._unmet(job, len(job.blocks)) for job in self._running)
         misfits = 0
         while misfits < min(len(self._waiting), MAX_MISFITS) and len(self._running) < self.limits.max_batch_size:
-            job = self._waiting[misfits]
-            chosen = plan(job, self.pool)
+            job, began_ns = self._waiting[misfits], time.perf_counter_ns()  # Reported, and never consulted.
+            chosen = plan(job, self.cache)
             needed = self._unmet(job, len(chosen.held)) + self.pool.count_cached(chosen.held)
             if self._awaits_twin(job, chosen):
                 misfits += 1
             elif needed + promised <= self.pool.available:
                 if self._dequeue(job):
                     misfits = 0
-                yield job, self._start(job, chosen)
+                self._start(job, chosen)
+                job.started.planning_ns = time.perf_counter_ns() - began_ns
                 promised += self._unmet(job, len(job.blocks))
             elif job.overtaken >= MAX_OVERTAKES:
                 return
@@ -169,7 +175,7 @@ class Scheduler:
         """Whether another job is about to fill the next block that this one needs."""
         block = len(chosen.held)
         stop = (block + 1) * job.block_size
-        if not self.pool.reuse or stop > chosen.reusable:
+        if not self.pool.reuse or stop > job.reusable:
             return False
         key = job.key(block)
         return any(other.computed < stop < other.known and other.key(block) == key for other in self._running)
@@ -184,31 +190,37 @@ class Scheduler:
             self._waiting.sort(key=_queue_order)
         return reordered
 
-    def _start(self, job: Job, chosen: Plan) -> Fetch | None:
+    def _start(self, job: Job, chosen: Plan) -> None:
         """Pins what is reused before making room, so that making room cannot evict it."""
         held = len(chosen.held)
         self.pool.pin(chosen.held)
-        job.blocks = array("i", chosen.held + self.pool.allocate(job.blocks_for(job.known) - held))
+        job.blocks = array("i", chosen.held + self.pool.allocate(job.blocks_for(job.needs_room_for) - held))
         job.computed = held * job.block_size
+        job.started = pb.Started(leg=job.leg, device_tokens=job.computed)
         self._running[job] = None
-        lenders, job.lenders = job.lenders, []
-        if chosen.reach == job.computed:
-            self._run(job, [])
-            return None
-        job.state = State.FETCHING
-        targets = job.blocks[held : job.blocks_for(chosen.reach)].tolist()
-        fetch = Fetch(job, lenders, job.keys(held, chosen.reach), targets, chosen.reach - job.computed)
-        self._hold(fetch)
-        return fetch
+        if job.awaits_prefill:
+            self._report.reserved.append(job)
+        self._fetch(job, chosen.reach, chosen.on_host)
 
-    def _run(self, job: Job, transfers: list[pb.Transfer]) -> None:
-        job.state = State.RUNNING
-        self._report.started.append((job, pb.Started(leg=job.leg, device_tokens=job.computed, transfers=transfers)))
-        self._advance(job, job.computed + sum(transfer.tokens for transfer in transfers))
+    def _fetch(self, job: Job, reach: int, on_host: list[int]) -> None:
+        lenders, job.lenders = job.lenders, []
+        if reach <= job.computed:
+            self._settle(job)
+            return
+        job.state, held = State.FETCHING, job.computed // job.block_size
+        targets = self.cache.lease(self.pool, job.blocks[held : job.blocks_for(reach)].tolist())
+        from_host = self.cache.lease(self.cache.host, on_host)
+        self._fetches.append(Fetch(job, job.keys(held, reach), targets, reach - job.computed, from_host, lenders))
+
+    def _settle(self, job: Job) -> None:
+        """It has all that it was offered so far."""
+        job.state = State.RESERVED if job.awaits_prefill or job.lenders else State.RUNNING
+        if job.state is State.RUNNING:
+            self._report.started.append((job, job.started))
 
     def _advance(self, job: Job, computed: int) -> None:
-        for block in range(job.computed // job.block_size, computed // job.block_size):
-            self.pool.publish(job.blocks[block], job.key(block))
+        for index in range(job.computed // job.block_size, computed // job.block_size):
+            self.cache.publish(job, index, job.blocks[index])
         job.computed = computed
 
     def _commit_token(self, job: Job, token: int) -> None:
@@ -236,13 +248,8 @@ class Scheduler:
 
     def _release(self, job: Job, state: State) -> None:
         self._running.pop(job, None)
-        self.pool.touch(job.blocks)
-        self.pool.unpin(job.blocks)
+        self.cache.release(job, job.blocks)
         job.state, job.blocks, job.computed, job.scores = state, array("i"), 0, []
-
-    def _hold(self, copy: Fetch | Lease) -> None:
-        self._copies.add(copy)
-        self.pool.pin(copy.blocks)
 
 
 def _has_room(job: Job) -> bool:

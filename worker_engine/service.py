@@ -59,7 +59,9 @@ class WorkerService(WorkerServicer):
         session = Session(context)
         self._sessions.add(session)
         threading.Thread(target=self._obey, args=(session, orders), name="orders", daemon=True).start()
-        yield pb.Report(hello=self._hello, load=self._load)
+        with self._engine.scheduling() as scheduler:
+            holdings = scheduler.cache.holdings()
+        yield pb.Report(hello=self._hello, load=self._load, cache=holdings)
         while True:
             try:
                 if (report := session.outbox.get(timeout=HEARTBEAT_S)) is None:
@@ -71,6 +73,12 @@ class WorkerService(WorkerServicer):
 
     def publish(self, step: StepReport) -> None:
         reports: defaultdict[Session, pb.Report] = defaultdict(pb.Report)
+        for job in step.reserved:
+            reports[job.owner].reserved.append(job.leg)
+        for job, computed in step.progress:
+            reports[job.owner].progress[job.leg] = computed
+        for session, truncation, blocks in step.freed:
+            reports[session].freed[truncation] = blocks
         for job, started in step.started:
             reports[job.owner].started.append(started)
         for job, token, scores in step.tokens:
@@ -87,10 +95,10 @@ class WorkerService(WorkerServicer):
             reports[job.owner].failures.add(leg=job.leg, message=message)
             job.owner.jobs.pop(job.leg, None)
 
-        everyone = step.load != self._load
+        everyone = step.cache is not None or step.load != self._load
         self._load = step.load
         for session in list(self._sessions if everyone else reports):
-            reports[session].load.CopyFrom(step.load)
+            reports[session].MergeFrom(pb.Report(load=step.load, cache=step.cache))
             session.outbox.put(reports[session])
 
     def drop_silent_sessions(self) -> None:
@@ -111,16 +119,18 @@ class WorkerService(WorkerServicer):
                 for orders in stream:
                     session.heard_s = time.monotonic()
                     self._resume(session, list(orders.resumes))
-                    self._cancel(session, list(orders.cancels))
+                    self._amend(session, orders)
         finally:
             self._sessions.discard(session)
-            self._cancel(session, list(session.jobs))
+            self._amend(session, pb.Orders(cancels=list(session.jobs)))
             session.outbox.put(None)
 
     def _resume(self, session: Session, resumes: list[pb.Resume]) -> None:
         block_size = self._hello.fingerprint.tokens_per_block
         for resume in resumes:
-            job = Job(Record.from_wire(resume.record), block_size, resume.leg, session, list(resume.lenders))
+            job = Job(
+                Record.from_wire(resume.record), block_size, resume.leg, session, list(resume.lenders), resume.reserve
+            )
             session.jobs[job.leg] = job
             job.keys(0, job.known)  # Hashed here, so that the step loop need not.
             if job.record.grammar:
@@ -142,8 +152,15 @@ class WorkerService(WorkerServicer):
             with self._engine.scheduling() as scheduler:
                 scheduler.add(job)
 
-    def _cancel(self, session: Session, legs: list[int]) -> None:
-        for leg in legs:
-            if job := session.jobs.pop(leg, None):
-                with self._engine.scheduling() as scheduler:
+    def _amend(self, session: Session, orders: pb.Orders) -> None:
+        if not (orders.offers or orders.cancels or orders.truncations):
+            return
+        with self._engine.scheduling() as scheduler:
+            for offer in orders.offers:
+                if job := session.jobs.get(offer.leg):
+                    scheduler.offer(job, offer)
+            for leg in orders.cancels:
+                if job := session.jobs.pop(leg, None):
                     scheduler.end(job)
+            for truncation in orders.truncations:
+                scheduler.truncate(session, truncation)

@@ -22,6 +22,8 @@ from baton.record import Record
 from baton.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvtransfer.transports import Transports
 from worker_engine.batch import Chunk
+from worker_engine.cache import Cache
+from worker_engine.copier import Copier
 from worker_engine.engine import Engine
 from worker_engine.job import Job
 from worker_engine.loans import Loans
@@ -58,7 +60,7 @@ class Worker:
         _warm_up(runner)
         pool = BlockPool(runner.blocks, reuse=servers.kv_cache_config.enable_block_reuse)
         limits = Limits(servers.max_batch_size, runner.ops.step_tokens, runner.ops.spec.max_seq_len)
-        self.engine = Engine(Scheduler(pool, role, limits), runner)
+        self.engine = Engine(Scheduler(Cache(pool, runner.host_blocks), role, limits), runner)
         self._transports = Transports(host, token, tcp_only=servers.cache_transceiver_config.backend == "TCP")
         self._loans = Loans(self.engine, self._transports, token)
         hello = pb.Hello(
@@ -70,6 +72,7 @@ class Worker:
             fingerprint=runner.fingerprint,
             max_seq_len=limits.max_seq_len,
             pool_tokens=pool.size * runner.fingerprint.tokens_per_block,
+            reuses_blocks=pool.reuse,
         )
         self._service = WorkerService(self.engine, self._loans, grammars, hello, token)
         add_WorkerServicer_to_server(self._service, self._server)
@@ -93,7 +96,7 @@ class Worker:
 
     def _run_engine(self) -> None:
         try:
-            self.engine.run(self._loans.start_fetch, self._service.publish)
+            self.engine.run(Copier(self.engine, self._loans).start, self._service.publish)
         except BaseException:
             log.exception("the step loop died, so the worker exits")
             os._exit(1)

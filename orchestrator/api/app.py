@@ -12,10 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from baton import __version__
 from baton.errors import ApiError, QueueFull
+from orchestrator import truncation
 from orchestrator.api import messages, openai, responses, tokens
 from orchestrator.api.access import Access, Level
 from orchestrator.api.inference import Inference, unknown_model
 from orchestrator.api.wire import MAX_BODY_BYTES, json_response, openai_error
+from orchestrator.fleet import Capacity
+from orchestrator.prompts import Prompts
 from orchestrator.text.template import Json
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,14 @@ def create_app(inference: Inference, access: Access) -> web.Application:
         ("POST", "/v1/messages/count_tokens", Level.API, routes.count_tokens),
         ("POST", "/tokenize", Level.API, routes.tokenize),
         ("POST", "/detokenize", Level.API, routes.detokenize),
+        ("POST", "/_control/kv_cache/truncate", Level.API, functools.partial(routes.truncate, truncation.of_messages)),
+        ("POST", "/_resource_governor/truncate", Level.API, functools.partial(routes.truncate, truncation.of_messages)),
+        (
+            "POST",
+            "/_control/kv_cache/truncate_tokens",
+            Level.API,
+            functools.partial(routes.truncate, truncation.of_tokens),
+        ),
         ("GET", "/v1/models", Level.API, routes.models),
         ("GET", "/v1/models/{name:.+}", Level.API, routes.model),
         ("GET", "/health", Level.OPEN, routes.health),
@@ -41,6 +52,8 @@ def create_app(inference: Inference, access: Access) -> web.Application:
         ("GET", "/metrics", Level.METRICS, routes.metrics),
         ("GET", "/prometheus/metrics", Level.METRICS, routes.metrics),
         ("GET", "/cluster_info", Level.ADMIN, routes.cluster_info),
+        ("GET", "/slots", Level.ADMIN, routes.slots),
+        ("GET", "/requests/{id:.+}", Level.ADMIN, routes.request_entry),
     ]
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_word_errors])
     app.add_routes(web.route(method, path, _guard(access, level, handler)) for method, path, level, handler in table)
@@ -82,6 +95,7 @@ class Routes:
     def __init__(self, inference: Inference) -> None:
         self._read, self._prompts = inference.read, inference.prompts
         self._track, self._fleet = inference.track, inference.track.fleet
+        self._request_log = inference.request_log
         self._started_s = int(time.time())
 
     async def tokenize(self, request: web.Request) -> web.Response:
@@ -96,6 +110,34 @@ class Routes:
         return json_response(
             await self._read(request, lambda fields, _: messages.count_tokens(fields, self._prompts, limit))
         )
+
+    async def truncate(
+        self, understand: Callable[[Json, Prompts, Capacity], truncation.Truncation], request: web.Request
+    ) -> web.Response:
+        capacity = self._fleet.capacity()
+        asked = await self._read(request, lambda fields, _: understand(fields, self._prompts, capacity))
+        return json_response(await truncation.carry_out(asked, self._track))
+
+    async def request_entry(self, request: web.Request) -> web.Response:
+        return json_response(self._request_log.find(request.match_info["id"]))
+
+    async def slots(self, request: web.Request) -> web.Response:
+        def tier(free: int, cached: int, active: int) -> Json:
+            return {"free_blocks": free, "cached_blocks": cached, "active_blocks": active}
+
+        workers = [
+            {
+                "id": link.name,
+                "role": link.role,
+                "tokens_per_block": link.hello.fingerprint.tokens_per_block,
+                "reusable_tokens": len(link.keys) * link.hello.fingerprint.tokens_per_block,
+                "device": tier(link.load.free_blocks, link.load.cached_blocks, link.load.active_blocks),
+                "host": tier(link.load.host_free_blocks, link.load.host_cached_blocks, link.load.host_active_blocks),
+            }
+            for link in self._fleet.links.values()
+            if link.state == "ready"
+        ]
+        return json_response({"workers": workers})
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response(
@@ -121,7 +163,7 @@ class Routes:
 
     async def metrics(self, request: web.Request) -> web.Response:
         loads = [(link.name, link.role, link.load) for link in self._fleet.links.values() if link.state == "ready"]
-        body = self._track.metrics.render(loads, self._track.sequences)
+        body = self._track.metrics.render(loads, len(self._track.relays))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def cluster_info(self, request: web.Request) -> web.Response:

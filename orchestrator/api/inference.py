@@ -17,11 +17,13 @@ from orchestrator.grammar_check import GrammarCheck
 from orchestrator.intake import Intake, Question
 from orchestrator.prompts import Prompts
 from orchestrator.relay import Track
+from orchestrator.request_log import RequestLog
 from orchestrator.text.template import Json
 
 KEEP_ALIVE_S = 15.0
 INLINE_BODY_BYTES = 8 << 10
 """A larger body is read on a thread, so that it does not hold up other streams."""
+MAX_HEADER_CHARS = 256
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 T = TypeVar("T")
@@ -53,9 +55,10 @@ class Inference:
     prompts: Prompts
     intake: Intake
     check_grammar: GrammarCheck
+    request_log: RequestLog
 
     async def serve(self, api: Api, request: web.Request) -> web.StreamResponse:
-        arrived_s, outcome = time.monotonic(), "error"
+        arrived_s, outcome, answer = time.monotonic(), "error", None
         try:
             capacity = self.track.fleet.capacity()
             exchange = await self.read(request, lambda fields, model: api(fields, model, self.intake, capacity))
@@ -73,6 +76,8 @@ class Inference:
             raise
         finally:
             self.track.metrics.requests.labels(outcome).inc()
+            if answer:
+                self.request_log.add(exchange.id, _header(request, "X-Request-Id"), outcome, answer)
             if outcome == "success":
                 self.track.metrics.request_duration.observe(time.monotonic() - arrived_s)
 
@@ -85,9 +90,13 @@ class Inference:
             name = fields.get("model") or names[0]
             if isinstance(name, str) and name not in names:
                 raise unknown_model(name, names)
-            return understand(fields, name)
+            return understand({"prompt_cache_key": _header(request, "X-Session-Id")} | fields, name)
 
         return work() if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(work)
+
+
+def _header(request: web.Request, name: str) -> str | None:
+    return request.headers.get(name, "")[:MAX_HEADER_CHARS].encode(errors="replace").decode() or None
 
 
 def unknown_model(name: str, names: list[str]) -> NotFound:

@@ -24,7 +24,17 @@ from orchestrator.text.template import Json
 # Some clients put a line that differs in every request at the head of the system prompt, which would defeat all reuse.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-SAME_FIELDS = "stream", "temperature", "top_p", "top_k", "seed", "ignore_eos", "cache_salt", "priority"
+SAME_FIELDS = (
+    "stream",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "ignore_eos",
+    "cache_salt",
+    "prompt_cache_key",
+    "priority",
+)
 
 
 class Block(Body):

@@ -26,7 +26,7 @@ TEXT_EVENTS: dict[type[Part], str] = {
 STATEFUL_FIELDS = "previous_response_id", "conversation", "prompt", "background"
 SAME_FIELDS = (
     *("stream", "temperature", "top_p", "parallel_tool_calls"),
-    *("top_k", "min_p", "seed", "ignore_eos", "cache_salt", "priority", "chat_template_kwargs"),
+    *("top_k", "min_p", "seed", "ignore_eos", "cache_salt", "prompt_cache_key", "priority", "chat_template_kwargs"),
 )
 
 

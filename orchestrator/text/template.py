@@ -27,7 +27,7 @@ class ChatTemplate:
             raise ConfigError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
         self.source = source
         self.takes_tools = "tools" in meta.find_undeclared_variables(environment.parse(source))
-        self._special_tokens = special_tokens
+        self.special_tokens = special_tokens
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, path: str | None) -> Self | None:
@@ -51,7 +51,7 @@ class ChatTemplate:
     ) -> str:
         own = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(self._special_tokens | options | own)
+            return self._template.render(self.special_tokens | options | own)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise BadRequest(f"the model's chat template refused the messages: {error}", param="messages") from None
 

@@ -28,9 +28,25 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Lets go of the GIL. A template that writes its own BOS must not get a second one here."""
-        tokens: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return tokens
+        return self.encode_each([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_each(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
+        """Lets go of the GIL."""
+        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def firm_boundaries(self, text: str) -> list[str]:
+        """The added tokens in `text` that start a token wherever they stand, and leave what precedes them alone."""
+
+        def can_swallow(other: str, token: str) -> bool:
+            return any(token.startswith(other[at:]) or other.startswith(token, at) for at in range(1, len(other)))
+
+        return [
+            token.content
+            for token in self.backend.get_added_tokens_decoder().values()
+            if token.content in text
+            and not (token.normalized or token.lstrip or token.single_word or token.content[0].isspace())
+            if not any(can_swallow(other, token.content) for other in self.added)
+        ]
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))

@@ -126,8 +126,19 @@ def alone(tiny):
             ("baton_prefill_tokens_total", {"worker": "context-1"}),
         ),
         ({"both": {"kv_cache_config": {"max_tokens": 224}}}, ("baton_preemptions_total", {})),
+        (
+            {"both": {"kv_cache_config": {"max_tokens": 224, "host_cache_size": "1MB"}}},
+            ("baton_cached_tokens_total", {"source": "host"}),
+        ),
+        (
+            {
+                "schedule_style": "generation_first",
+                "both": {"max_num_tokens": 20, "kv_cache_config": {"max_tokens": 400}},
+            },
+            ("baton_preemptions_total", {}),
+        ),
     ],
-    ids=["shared memory", "tcp", "chunked", "two and two", "preempted"],
+    ids=["shared memory", "tcp", "chunked", "two and two", "preempted", "host tier", "generation first"],
 )
 def test_tokens_and_logprobs_are_the_same_in_a_batch_and_from_cache(tiny, alone, settings, evidence):
     with Cluster(tiny, dtype="bfloat16", **settings) as cluster:

@@ -1,7 +1,5 @@
 import contextlib
-import json
 import random
-import socket
 import threading
 import time
 
@@ -12,43 +10,10 @@ from baton import worker_pb2 as pb
 from baton.protocol import TOKEN_HEADER
 from baton.worker_pb2_grpc import WorkerStub
 from tests import models
-from tests.cluster import TOKEN, Cluster, at_once, make_config, wait_until
+from tests.cluster import TOKEN, Cluster, at_once, held, make_config, prompt_of, sent, wait_until
 from worker_engine import loans
 
 BLOCK_BYTES = 2 * 2 * (16 * 12 + 16 * 16) * 4
-
-
-def prompt_of(length, seed=None):
-    return random.Random(seed).choices(range(3, 259), k=length)
-
-
-@contextlib.contextmanager
-def sent(cluster, body):
-    """A request whose connection is closed on leaving."""
-    data = json.dumps({"ignore_eos": True} | body).encode()
-    with socket.create_connection(cluster.url.removeprefix("http://").split(":")) as connection:
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data)
-        )
-        yield connection
-
-
-@contextlib.contextmanager
-def held(owner, name):
-    """Calls of a method wait until the block is left. Yields an event that is set once one is waiting."""
-    reached, released, original = threading.Event(), threading.Event(), getattr(owner, name)
-
-    def waiting(*args):
-        reached.set()
-        released.wait()
-        return original(*args)
-
-    setattr(owner, name, waiting)
-    try:
-        yield reached
-    finally:
-        setattr(owner, name, original)
-        released.set()
 
 
 def active_blocks(worker):

@@ -9,8 +9,7 @@ import time
 import pytest
 
 from orchestrator import link
-from tests.cluster import Cluster, ProcessCluster, at_once, wait_until
-from tests.test_cluster.test_hand_off import held, prompt_of, sent
+from tests.cluster import Cluster, ProcessCluster, at_once, held, prompt_of, sent, wait_until
 from tests.test_orchestrator.test_guided import SCHEMA, as_schema
 from tests.test_orchestrator.test_tools import TOOLS
 from worker_engine import worker as worker_module
@@ -228,11 +227,20 @@ def dies_in_turn(folder, worker):
         return
 
 
-def test_300_mixed_requests_are_unchanged_by_deaths_in_prefill_transfer_and_decode(tiny, cluster, tmp_path):
+@pytest.mark.parametrize(("style", "host_cache_size"), [("context_first", 0), ("generation_first", "2MB")])
+def test_300_mixed_requests_are_unchanged_by_deaths_in_prefill_transfer_and_decode(
+    tiny, cluster, tmp_path, style, host_cache_size
+):
     requests = [mixed_request(index) for index in range(300)]
     undisturbed = at_once(functools.partial(transcript, cluster), requests, threads=8)
-    small = {"num_instances": 2, "max_num_tokens": 48, "kv_cache_config": {"max_tokens": 640}}
-    chaos = ProcessCluster(tiny, functools.partial(dies_in_turn, tmp_path), both=small, max_retries=16)
+    small = {
+        "num_instances": 2,
+        "max_num_tokens": 48,
+        "kv_cache_config": {"max_tokens": 640, "host_cache_size": host_cache_size},
+    }
+    chaos = ProcessCluster(
+        tiny, functools.partial(dies_in_turn, tmp_path), both=small, max_retries=16, schedule_style=style
+    )
     with chaos, chaos.supervised() as deaths:
         assert at_once(functools.partial(transcript, chaos), requests, threads=24) == undisturbed
         assert min(sum(name.startswith(role) for name in deaths) for role in ("context", "generation")) >= 4

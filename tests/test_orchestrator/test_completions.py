@@ -6,8 +6,7 @@ import pytest
 from baton import __version__
 from orchestrator.api import inference
 from tests import models
-from tests.cluster import at_once
-from tests.test_cluster.test_hand_off import held
+from tests.cluster import at_once, held
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -13,8 +13,7 @@ from orchestrator.text.grammars import GrammarWriter
 from orchestrator.text.reasoning import Thinking
 from orchestrator.text.tokenizer import Tokenizer
 from tests import models
-from tests.cluster import Cluster, at_once, wait_until
-from tests.test_cluster.test_hand_off import held, sent
+from tests.cluster import Cluster, at_once, held, sent, wait_until
 
 SCHEMA = {
     "type": "object",

@@ -7,8 +7,7 @@ import pytest
 
 from baton import keys
 from orchestrator.api.wire import MAX_BODY_BYTES
-from tests.cluster import Cluster, wait_until
-from tests.test_cluster.test_hand_off import held, sent
+from tests.cluster import Cluster, held, sent, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 NAN, INFINITY = float("nan"), float("inf")

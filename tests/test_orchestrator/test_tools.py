@@ -28,8 +28,8 @@ QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
 
 def template(marker):
-    calls = "{% for m in messages %}{% for call in m.tool_calls %}{{ call | tojson }}{% endfor %}{% endfor %}"
-    return "{{ tools | tojson }}" + f"{{# {marker} #}}" + calls + models.CHATML + "{{ opening }}"
+    turns = models.CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
+    return "{{ tools | tojson }}{# " + marker + " #}" + turns + "{{ opening }}"
 
 
 # The tokenizer's special and added tokens, what marks the template, what begins a call, and what begins a further one.

@@ -12,6 +12,7 @@ from baton.record import Record
 from ctx_worker.role import ContextRole
 from gen_worker.role import GenerationRole
 from worker_engine.batch import Sample
+from worker_engine.cache import Cache, Offload
 from worker_engine.job import Job, State
 from worker_engine.pool import BlockPool
 from worker_engine.scheduler import MAX_OVERTAKES, Limits, Scheduler
@@ -24,14 +25,21 @@ def next_token(prefix):
     return zlib.crc32(bytes(prefix)) % 2
 
 
+def copy_blocks(source, sources, target, targets):
+    for (start, to), offset in itertools.product(zip(sources, targets, strict=False), range(BLOCK)):
+        target[to, offset] = source[start, offset]
+
+
 class Rig:
-    def __init__(self, role=ROLES[1], blocks=16, reuse=True, max_batch_size=8, step_tokens=16):
-        self.scheduler = Scheduler(BlockPool(blocks, reuse=reuse), role, Limits(max_batch_size, step_tokens, 10_000))
-        self.slots = {}
+    def __init__(self, role=ROLES[1], blocks=16, reuse=True, max_batch_size=8, step_tokens=16, host_blocks=0):
+        self.scheduler = Scheduler(
+            Cache(BlockPool(blocks, reuse=reuse), host_blocks), role, Limits(max_batch_size, step_tokens, 10_000)
+        )
+        self.slots, self.host_slots = {}, {}
         self.fetches = []
         self.clock = itertools.count()
 
-    def add(self, prompt, max_tokens=1, priority=0, lent=0, salt=""):
+    def add(self, prompt, max_tokens=1, priority=0, lent=0, salt="", reserve=False):
         record = Record(
             list(prompt),
             pb.Sampling(max_tokens=max_tokens),
@@ -39,7 +47,7 @@ class Rig:
             priority=priority,
             arrived_s=next(self.clock),
         )
-        job = Job(record, BLOCK, lenders=[pb.Lender(tokens=lent)] if lent else [])
+        job = Job(record, BLOCK, lenders=[pb.Lender(tokens=lent)] if lent else [], awaits_prefill=reserve)
         self.scheduler.add(job)
         return job
 
@@ -49,7 +57,9 @@ class Rig:
 
     def begin(self):
         batch = self.scheduler.next_batch()
-        self.fetches += [(fetch, fetch.job.blocks, fetch.job.computed) for fetch in batch.fetches]
+        self.fetches += [
+            each if isinstance(each, Offload) else (each, each.job.blocks, each.job.computed) for each in batch.copies
+        ]
         assert sum(len(chunk.tokens) for chunk in batch.chunks) <= self.scheduler.limits.step_tokens
         return batch
 
@@ -71,9 +81,15 @@ class Rig:
         return self.finish(self.begin())
 
     def land(self, blocks=10_000):
-        fetch, table, start = self.fetches.pop(0)
+        """Ends the oldest copy, of which only so many blocks arrive."""
+        if isinstance(copy := self.fetches.pop(0), Offload):
+            copy_blocks(self.slots, copy.sources.blocks, self.host_slots, copy.targets.blocks)
+            self.scheduler.cache.finish_offload(copy, copied=blocks > 0)
+            return
+        fetch, table, start = copy
         tokens = min(fetch.tokens, blocks * BLOCK)
         self.write(fetch.job, table, start, start + tokens)
+        copy_blocks(self.host_slots, fetch.on_host.blocks[:blocks], self.slots, fetch.targets.blocks)
         self.scheduler.finish_fetch(fetch, [pb.Transfer(tokens=tokens)])
 
     def drain(self):
@@ -85,10 +101,14 @@ class Rig:
 
 class Machine(stateful.RuleBasedStateMachine):
     @stateful.initialize(
-        role=st.sampled_from(ROLES), blocks=st.integers(3, 12), reuse=st.booleans(), step_tokens=st.integers(1, 12)
+        role=st.sampled_from(ROLES),
+        blocks=st.integers(3, 12),
+        reuse=st.booleans(),
+        step_tokens=st.integers(1, 12),
+        host_blocks=st.sampled_from([0, 3, 30]),
     )
-    def start(self, role, blocks, reuse, step_tokens):
-        self.rig = Rig(role, blocks, reuse, 4, step_tokens)
+    def start(self, role, blocks, reuse, step_tokens, host_blocks):
+        self.rig = Rig(role, blocks, reuse, 4, step_tokens, host_blocks)
         self.scheduler, self.jobs, self.leases = self.rig.scheduler, [], []
 
     def live(self, *states):
@@ -96,11 +116,26 @@ class Machine(stateful.RuleBasedStateMachine):
 
     @stateful.rule(
         shared=st.integers(0, 12), own=st.lists(st.integers(0, 1), min_size=1, max_size=8),
-        max_tokens=st.integers(1, 20), priority=st.integers(-1, 1), handed_off=st.booleans(),
+        max_tokens=st.integers(1, 20), priority=st.integers(-1, 1),
+        way=st.sampled_from(["new", "handed off", "reserved"]),
     )  # fmt: skip
-    def arrive(self, shared, own, max_tokens, priority, handed_off):
-        prompt = [0] * shared + own
-        self.jobs.append(self.rig.add(prompt, max_tokens, priority, lent=(len(prompt) - 1) * handed_off))
+    def arrive(self, shared, own, max_tokens, priority, way):
+        prompt, reserve = [0] * shared + own, way == "reserved" and max_tokens > 1 and not self.scheduler.role.hands_off
+        self.jobs.append(
+            self.rig.add(prompt, max_tokens, priority, (len(prompt) - 1) * (way == "handed off"), reserve=reserve)
+        )
+
+    @stateful.rule(blocks=st.integers(0, 6))
+    def offer(self, blocks):
+        for job in [job for job in self.live(State.RESERVED, State.FETCHING) if job.awaits_prefill]:
+            token = next_token(job.record.prompt) if blocks * BLOCK >= job.known else None
+            self.scheduler.offer(job, pb.Offer(lender=pb.Lender(tokens=min(job.known, blocks * BLOCK)), token=token))
+
+    @stateful.precondition(lambda self: self.jobs)
+    @stateful.rule(index=st.integers(0, 20), block=st.integers(0, 3))
+    def truncate(self, index, block):
+        job = self.jobs[index % len(self.jobs)]
+        self.scheduler.cache.truncate(pb.Cut(parent=job.parent_key(min(block, job.known // BLOCK))))
 
     @stateful.rule(
         index=st.integers(0, 20), mishap=st.sampled_from([None, None, None, "cancel", "fail"]), steps=st.integers(1, 6)
@@ -108,10 +143,12 @@ class Machine(stateful.RuleBasedStateMachine):
     def step(self, index, mishap, steps):
         for _ in range(steps):
             running = self.live(State.RUNNING)
-            held_up = self.leases or self.rig.fetches or self.live(State.PARKED)
+            held_up = self.leases or self.rig.fetches or self.live(State.PARKED, State.RESERVED)
             batch = self.rig.begin()
             if self.live() and not held_up:
-                assert batch.chunks or batch.fetches, "there is work, and nothing in its way"
+                assert batch.chunks or batch.copies or self.live(State.RESERVED), (
+                    "there is work, and nothing in its way"
+                )
             assert not running or running[0].state is State.RUNNING, "the oldest was preempted"
             assert self.scheduler.role is ROLES[1] or not self.scheduler.load().preemptions
             target = self.live()[index % len(self.live())] if self.live() and mishap else None
@@ -129,16 +166,18 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule(index=st.integers(0, 20))
     def lend(self, index):
         job = self.jobs[index % len(self.jobs)]
-        self.leases.append(lease := self.scheduler.lend(job.keys(0, job.known - 1)))
+        self.leases.append(lease := self.scheduler.cache.lend(job.keys(0, job.known - 1)))
         if job.state is State.PARKED:
             assert len(lease.blocks) == len(job.blocks)
         for index, block in enumerate(lease.blocks):
-            assert self.rig.slots[block, 0] == job.tokens(0, index * BLOCK + 1)
+            assert (self.rig.slots if lease.pool is self.scheduler.pool else self.rig.host_slots)[
+                block, 0
+            ] == job.tokens(0, index * BLOCK + 1)
 
     @stateful.precondition(lambda self: self.leases)
     @stateful.rule()
     def take_back(self):
-        self.scheduler.take_back(self.leases.pop())
+        self.scheduler.cache.take_back(self.leases.pop())
 
     @stateful.invariant()
     def audit(self):
@@ -150,14 +189,21 @@ class Machine(stateful.RuleBasedStateMachine):
         while self.leases:
             self.take_back()
         for _ in range(200):
+            self.offer(100)
             while self.rig.fetches:
                 self.rig.land()
             for job in self.live(State.PARKED):
                 self.scheduler.end(job)
             self.rig.drain()
-            if not self.live():
+            if not self.live() and not self.rig.fetches:
                 break
-        assert not self.live() and not self.scheduler.pool.active
+        assert not self.live() and not self.scheduler.pool.active and not self.scheduler.cache.host.active
+        cache = self.scheduler.cache
+        assert (
+            set(cache._nodes)
+            == {*cache.device._holders, *cache.host._holders}
+            == set().union(*cache._children.values())
+        )
         for job in self.jobs:
             assert job.sequence.tokens == [
                 next_token(job.tokens(0, end)) for end in range(len(job.record.prompt), job.known)
