@@ -71,8 +71,21 @@ class Checkpoint:
 
     @cached_property
     def eos_tokens(self) -> list[int]:
-        tokens = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
-        return [tokens] if isinstance(tokens, int) else list(tokens or [])
+        """From the first of the model's files that names any."""
+        for settings in (self.generation_config, self.config):
+            if (tokens := settings.get("eos_token_id")) is not None:
+                return [tokens] if isinstance(tokens, int) else list(tokens)
+        text = self.special_tokens.get("eos_token")
+        token = Tokenizer.from_str(self.tokenizer_json).token_to_id(text) if text else None
+        return [] if token is None else [token]
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """Their text, by names such as `bos_token`."""
+        settings = self.read_json("special_tokens_map.json") | self.read_json("tokenizer_config.json")
+        tokens = {name: token for name, token in settings.items() if name.endswith("_token")}
+        spelled = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+        return {name: text for name, text in spelled.items() if isinstance(text, str)}
 
     @cached_property
     def tokenizer_json(self) -> str:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from baton.block_keys import BlockKey
 
 WORTH_WAITING_TOKENS = 128
-"""A shorter shared prefix is computed sooner than another request's place in a queue would bring it."""
+"""For a shorter shared prefix, it does not pay to wait for a request that may itself be waiting in a queue."""
 
 
 @dataclass(eq=False)
@@ -18,6 +18,7 @@ class Claim:
     start: int
     """The keys from here on are claimed."""
     priority: int
+    under_way: bool = False
     advanced: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -28,9 +29,9 @@ class Claims:
     def ahead_of(self, claim: Claim, block_size: int) -> Claim | None:
         """A claim, no less urgent, on enough of this one's leading blocks to wait for."""
         shared = list(takewhile(self._owners.__contains__, claim.keys[claim.start :]))
-        if len(shared) * block_size >= WORTH_WAITING_TOKENS and self._owners[shared[-1]].priority <= claim.priority:
-            return self._owners[shared[-1]]
-        return None
+        if not shared or (owner := self._owners[shared[-1]]).priority > claim.priority:
+            return None
+        return owner if owner.under_way or len(shared) * block_size >= WORTH_WAITING_TOKENS else None
 
     @contextlib.contextmanager
     def hold(self, claim: Claim) -> Iterator[None]:
@@ -46,6 +47,6 @@ class Claims:
         for key in claim.keys[claim.start : blocks]:
             if self._owners.get(key) is claim:
                 del self._owners[key]
-        claim.start = max(claim.start, blocks)
+        claim.start, claim.under_way = max(claim.start, blocks), True
         claim.advanced.set()
         claim.advanced.clear()

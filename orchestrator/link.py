@@ -110,6 +110,8 @@ class Link:
                 problem = str(error.details())
             except TimeoutError:
                 problem = f"it was silent for {WORKER_SILENCE_S:g} s"
+            except Exception:
+                log.exception("the stream to %s failed", self.name)
             finally:
                 self._lose(problem)
             await asyncio.sleep(RECONNECT_S)

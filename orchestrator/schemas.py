@@ -141,6 +141,25 @@ class Structure(NamedSchema):
     end: str
 
 
+class TagContent(Body):
+    type: Literal["json_schema"]
+    json_schema: Json | bool
+
+
+class Tag(Body):
+    begin: str
+    content: TagContent
+    end: str
+
+
+class TriggeredTags(Body):
+    type: Literal["triggered_tags"]
+    triggers: Items[str]
+    tags: Items[Tag]
+    at_least_one: Literal[False] = False
+    stop_after_first: Literal[False] = False
+
+
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema", "regex", "ebnf", "structural_tag"]
     json_schema: NamedSchema | None = None
@@ -149,6 +168,16 @@ class ResponseFormat(Body):
     ebnf: str | None = None
     structures: Annotated[Items[Structure], Field(min_length=1, max_length=MAX_TOOLS)] | None = None
     triggers: Annotated[Items[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS)] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_triggered_tags(cls, fields: Any) -> Any:
+        """The spelling of structural tags that TensorRT-LLM and vLLM have from xgrammar."""
+        if not isinstance(fields, dict) or fields.get("format") is None:
+            return fields
+        form = TriggeredTags.model_validate(fields["format"])
+        structures = [{"begin": tag.begin, "schema": tag.content.json_schema, "end": tag.end} for tag in form.tags]
+        return fields | {"triggers": form.triggers, "structures": structures}
 
     @model_validator(mode="after")
     def _has_its_field(self) -> Self:

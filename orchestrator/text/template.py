@@ -32,7 +32,7 @@ class ChatTemplate:
     @classmethod
     def load(cls, checkpoint: Checkpoint, path: str | None) -> Self | None:
         """From `path`, or else the model's own, if it has one."""
-        settings = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+        settings = checkpoint.read_json("tokenizer_config.json")
         file = Path(path).expanduser() if path else checkpoint.folder / "chat_template.jinja"
         source = settings.get("chat_template") or checkpoint.read_json("chat_template.json").get("chat_template")
         if path or file.exists():
@@ -42,9 +42,7 @@ class ChatTemplate:
                 raise ConfigError(f"cannot read the chat_template: {error}") from None
         if isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        tokens = {name: token for name, token in settings.items() if name.endswith("_token")}
-        spelled = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
-        return cls(source, {name: text for name, text in spelled.items() if isinstance(text, str)}) if source else None
+        return cls(source, checkpoint.special_tokens) if source else None
 
     def render(
         self, messages: list[Json], tools: list[Json] | None, options: Json, *, add_generation_prompt: bool

@@ -1,5 +1,6 @@
 """Text to tokens and back."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 
@@ -26,6 +27,7 @@ class Tokenizer:
         self.added = {token.content: index for index, token in self.backend.get_added_tokens_decoder().items()}
         self.longest_token_chars = max(map(len, self.backend.get_vocab()))
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_each([text], add_special_tokens=add_special_tokens)[0]
@@ -51,7 +53,7 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
         piece: str = self.backend.id_to_token(token) or ""
         if piece in self.added:

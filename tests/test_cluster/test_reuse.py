@@ -8,7 +8,11 @@ import threading
 import time
 
 import pytest
+from tokenizers import Tokenizer
 
+from baton.checkpoint import Checkpoint
+from baton.config.schema import Config
+from tests import models
 from tests.cluster import Cluster, at_once, held, prompt_of, sent, wait_until
 from tests.test_baton_cli.launch import baton
 from tests.test_orchestrator.test_tools import TOOLS
@@ -231,8 +235,10 @@ def test_the_log_the_route_and_the_command_tell_the_same_and_hold_no_text(tiny, 
         assert baton("explain", "unknown", "--url", cluster.url).returncode == 1
 
 
-def test_stripping_history_changes_no_answer_and_saves_bytes(tiny):
-    messages = turns(*(f"Turn {index} says little." for index in range(41)))
+def test_stripping_history_changes_no_answer_and_saves_bytes(tmp_path):
+    real = Checkpoint.fetch(Config(model=models.SMOL), weights=False)
+    models.build(tmp_path, tokenizer=Tokenizer.from_str(real.tokenizer_json))
+    messages = turns(*(f"Turn {index} says little." for index in range(81)))
     requests = [
         {"tools": TOOLS, "tool_choice": choice, "seed": seed, "temperature": 1}
         for choice in ("auto", "required")
@@ -241,7 +247,7 @@ def test_stripping_history_changes_no_answer_and_saves_bytes(tiny):
     answers, sent_bytes = [], []
     for strip in (False, True):
         with Cluster(
-            tiny, gen_strip_message_history=strip, generation={"kv_cache_config": {"max_tokens": 1984}}
+            tmp_path, gen_strip_message_history=strip, generation={"kv_cache_config": {"max_tokens": 1984}}
         ) as cluster:
             replies = at_once(
                 lambda fields: cluster.chat(messages, max_tokens=250, return_token_ids=True, ignore_eos=True, **fields),

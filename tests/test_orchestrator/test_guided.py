@@ -56,9 +56,13 @@ def test_each_kind_of_format_holds_from_the_first_token(cluster, seed):
         assert re.fullmatch("(yes|no) (yes|no)", answer(cluster, {"type": "ebnf", "ebnf": grammar}, **sampled))
 
 
-def test_a_structural_tag_constrains_only_what_follows_a_trigger(cluster):
+@pytest.mark.parametrize("as_format", [False, True])
+def test_a_structural_tag_constrains_only_what_follows_a_trigger(cluster, as_format):
     structures = [{"begin": f"<<{name}>", "schema": {"const": name}, "end": ";"} for name in "ab"]
     form = {"type": "structural_tag", "triggers": ["<<"], "structures": structures}
+    if as_format:
+        tags = [each | {"content": {"type": "json_schema", "json_schema": each["schema"]}} for each in structures]
+        form = {"type": "structural_tag", "format": {"type": "triggered_tags", "triggers": ["<<"], "tags": tags}}
     reply = cluster.chat(
         "Go", response_format=form, logit_bias=bias(cluster, "<x", 30), temperature=2, seed=0, max_tokens=300
     )

@@ -1,0 +1,1 @@
+"""Measurements that `baton bench` cannot make from outside. Run each as a module, on a quiet machine."""

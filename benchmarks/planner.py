@@ -1,0 +1,43 @@
+"""How long a worker takes to plan and admit a long next turn, in a pool that other sessions have filled."""
+
+import random
+import statistics
+
+from baton import worker_pb2 as pb
+from baton.record import Record
+from gen_worker.role import GenerationRole
+from worker_engine.batch import Sample, StepReport
+from worker_engine.cache import Cache
+from worker_engine.job import Job
+from worker_engine.pool import BlockPool
+from worker_engine.scheduler import Limits, Scheduler
+
+BLOCK_SIZE, HISTORY_TOKENS = 16, 130_000
+
+
+def admit(scheduler: Scheduler, prompt: list[int], max_tokens: int) -> StepReport:
+    job = Job(Record(prompt, pb.Sampling(max_tokens=max_tokens)), BLOCK_SIZE)
+    job.keys(0, job.known)  # A worker hashes a prompt as it arrives, off the step loop.
+    scheduler.add(job)
+    report = scheduler.commit(scheduler.next_batch(), [Sample(0)])
+    scheduler.end(job)
+    return report
+
+
+def planning_ms(pool_tokens: int) -> float:
+    pool = BlockPool(pool_tokens // BLOCK_SIZE)
+    scheduler = Scheduler(Cache(pool), GenerationRole("GUARANTEED_NO_EVICT"), Limits(8, pool_tokens, pool_tokens))
+    for session in range(pool_tokens // HISTORY_TOKENS + 1):
+        admit(scheduler, history := random.Random(session).choices(range(50_000), k=HISTORY_TOKENS), 1)
+    times_ms = []
+    for turn in range(20):
+        prompt = history + [turn] * 200
+        ((_, started),) = admit(scheduler, prompt, pool_tokens - len(prompt)).started
+        assert started.device_tokens == HISTORY_TOKENS
+        times_ms.append(started.planning_ns / 1e6)
+    return statistics.median(times_ms)
+
+
+if __name__ == "__main__":
+    for tokens in (262_144, 2_621_440):
+        print(f"{HISTORY_TOKENS:,} tokens in a pool of {tokens:,}: {planning_ms(tokens):.2f} ms")

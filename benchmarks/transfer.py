@@ -1,0 +1,53 @@
+"""Each transport between two pools on this host, beside a plain memory copy and a plain socket."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from baton import worker_pb2 as pb
+from kvtransfer.memory import Range, allocate, copy
+from kvtransfer.transports import Transports
+
+BLOCK_BYTES, BLOCKS = 368_640, 512
+SIZE = BLOCK_BYTES * BLOCKS
+
+
+def gigabytes_per_s(move: Callable[[], object]) -> float:
+    times_s = []
+    for _ in range(8):
+        started_s = time.perf_counter()
+        move()
+        times_s.append(time.perf_counter() - started_s)
+    return SIZE / min(times_s) / 1e9
+
+
+def main() -> None:
+    source, target = (allocate(SIZE, torch.device("cpu")) for _ in range(2))
+    source.bytes.fill_(1)
+    scattered = [Range(block * BLOCK_BYTES, block * 7 % BLOCKS * BLOCK_BYTES, BLOCK_BYTES) for block in range(BLOCKS)]
+    listener = socket.create_server(("127.0.0.1", 0))
+    sender, receiver = socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+    def plain_socket() -> None:
+        threading.Thread(target=sender.sendall, args=(source.bytes.numpy().data,)).start()
+        receiver.recv_into(target.bytes.numpy().data, SIZE, socket.MSG_WAITALL)
+
+    lender = Transports("127.0.0.1", "token", tcp_only=False)
+    mapped, by_tcp = (Transports("127.0.0.1", "token", tcp_only=forced) for forced in (False, True))
+    with lender.port.offer(source, scattered) as ticket:
+        loan = pb.Loan(endpoint=lender.endpoint(source), ticket=ticket)
+        moves: dict[str, Callable[[], object]] = {
+            "one memory copy": lambda: copy(source.bytes, target.bytes, [Range(0, 0, SIZE)]),
+            "shared memory": lambda: mapped.pull("127.0.0.1", loan, target, scattered),
+            "one socket write": plain_socket,
+            "tcp": lambda: by_tcp.pull("127.0.0.1", loan, target, scattered),
+        }
+        for name, move in moves.items():
+            print(f"{name}: {gigabytes_per_s(move):.1f} GB/s")
+
+
+if __name__ == "__main__":
+    main()
