@@ -4,11 +4,13 @@ import contextlib
 import functools
 
 import orjson
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from baton.checkpoint import Checkpoint
 
 CACHED_GRAMMARS = 128
+# Each optional property is a few items, so the defaults would stop at a schema of some hundreds, in mid-answer.
+LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=1_000_000)
 
 
 class GrammarError(Exception):
@@ -42,7 +44,7 @@ class GrammarCompiler:
         self._compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile_anew)
 
     def compile(self, source: str) -> Grammar:
-        """Can take a second or two, without the GIL: llguidance's own limits on fuel and states are the budget."""
+        """Can take a second or two, without the GIL."""
         return Grammar(self._compile(source).deep_copy(), self.tokenizer.eos_tokens)
 
     def warm_up(self) -> None:
@@ -62,7 +64,7 @@ class GrammarCompiler:
             raise GrammarError(f"guided decoding does not support this model's tokenizer: {error}") from None
 
     def _compile_anew(self, source: str) -> LLMatcher:
-        matcher = LLMatcher(self.tokenizer, source, log_level=0)
+        matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=LIMITS)
         _raise_error_of(matcher)
         if warnings := matcher.get_grammar_warnings():  # Each names a constraint that would be ignored.
             raise GrammarError(warnings[0])

@@ -251,16 +251,18 @@ class Load(_message.Message):
     def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., free_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., active_blocks: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., host_free_blocks: _Optional[int] = ..., host_cached_blocks: _Optional[int] = ..., host_active_blocks: _Optional[int] = ...) -> None: ...
 
 class Started(_message.Message):
-    __slots__ = ("leg", "device_tokens", "transfers", "planning_ns")
+    __slots__ = ("leg", "device_tokens", "transfers", "planning_ns", "age_s")
     LEG_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     PLANNING_NS_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
     leg: int
     device_tokens: int
     transfers: _containers.RepeatedCompositeFieldContainer[Transfer]
     planning_ns: int
-    def __init__(self, leg: _Optional[int] = ..., device_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., planning_ns: _Optional[int] = ...) -> None: ...
+    age_s: float
+    def __init__(self, leg: _Optional[int] = ..., device_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[Transfer, _Mapping]]] = ..., planning_ns: _Optional[int] = ..., age_s: _Optional[float] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("transport", "tokens", "bytes", "seconds")
@@ -293,12 +295,14 @@ class Score(_message.Message):
     def __init__(self, logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("leg", "message")
+    __slots__ = ("leg", "message", "bad_request")
     LEG_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    BAD_REQUEST_FIELD_NUMBER: _ClassVar[int]
     leg: int
     message: str
-    def __init__(self, leg: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    bad_request: bool
+    def __init__(self, leg: _Optional[int] = ..., message: _Optional[str] = ..., bad_request: bool = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("fingerprint", "keys")

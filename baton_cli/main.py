@@ -1,7 +1,9 @@
 """The command line. Each command imports what it needs when it runs, so that the light ones start at once."""
 
+import io
 import sys
 from enum import StrEnum
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,7 +78,7 @@ def orchestrator(config: ConfigFile, host: Host = None, port: Port = None) -> No
 @app.command()
 def check(file: Path) -> None:
     """Print a config as Baton understands it, or say what is wrong with it."""
-    print(_read(file).model_dump_json(indent=2))
+    print(dumps(_read(file).model_dump(mode="json"), indent=2))
 
 
 @app.command()
@@ -138,6 +140,8 @@ def _read(path: Path | None, **overrides: Any) -> Config:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model writes what it likes, whatever the locale.
     try:
         app(prog_name="baton")
     except BatonError as error:

@@ -32,7 +32,7 @@ def planning_ms(pool_tokens: int) -> float:
     times_ms = []
     for turn in range(20):
         prompt = history + [turn] * 200
-        ((_, started),) = admit(scheduler, prompt, pool_tokens - len(prompt)).started
+        ((_, started, _),) = admit(scheduler, prompt, pool_tokens - len(prompt)).started
         assert started.device_tokens == HISTORY_TOKENS
         times_ms.append(started.planning_ns / 1e6)
     return statistics.median(times_ms)

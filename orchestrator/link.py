@@ -13,7 +13,7 @@ import grpc
 from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 from baton.config.schema import RoleName
-from baton.errors import ApiError
+from baton.errors import ApiError, BadRequest
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, TOKEN_HEADER, WORKER_SILENCE_S
 from baton.worker_pb2_grpc import WorkerStub
 from orchestrator.hindsight import Hindsight
@@ -200,7 +200,8 @@ class Link:
                 leg.changed.set()
         for failure in report.failures:
             if leg := self.legs.pop(failure.leg, None):
-                leg.error = ApiError(f"{self.name} failed the request: {failure.message}")
+                kind = BadRequest if failure.bad_request else ApiError
+                leg.error = kind(f"{self.name} failed the request: {failure.message}")
                 leg.changed.set()
 
     def _lose_state(self) -> None:

@@ -78,7 +78,7 @@ class Relay:
                 self._track.metrics.resumes.labels("worker_lost").inc()
 
     def on_start(self, started: pb.Started) -> None:
-        self.ends_s.setdefault("hand_off" if self.sequence.tokens else "queue", time.monotonic())
+        self.ends_s.setdefault("hand_off" if self.sequence.tokens else "queue", time.monotonic() - started.age_s)
         if not self.sequence.tokens:
             hindsight = self._track.fleet.hindsight
             self.materialization = Materialization.of(started, self._outlook, self.chain, self._prompt, hindsight)

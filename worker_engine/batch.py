@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
+from baton.errors import ApiError
 from worker_engine.cache import Lease, Offload
 from worker_engine.job import Job
 
@@ -30,7 +31,7 @@ class Sample(NamedTuple):
 
     token: int | None = None
     scores: tuple[pb.Score, ...] = ()
-    error: str = ""
+    error: ApiError | None = None
 
 
 @dataclass(eq=False)
@@ -57,11 +58,12 @@ class StepReport:
     """What has happened since the last one."""
 
     reserved: list[Job] = field(default_factory=list)
-    started: list[tuple[Job, pb.Started]] = field(default_factory=list)
+    started: list[tuple[Job, pb.Started, float]] = field(default_factory=list)
+    """With the monotonic time of each."""
     progress: list[tuple[Job, int]] = field(default_factory=list)
     tokens: list[tuple[Job, int, list[pb.Score]]] = field(default_factory=list)
     parked: list[Job] = field(default_factory=list)
-    failures: list[tuple[Job, str]] = field(default_factory=list)
+    failures: list[tuple[Job, ApiError]] = field(default_factory=list)
     freed: list[tuple[Any, int, int]] = field(default_factory=list)
     """For each truncation: who asked, its id, and how many blocks it freed."""
     cache: pb.CacheEvents | None = None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from baton.errors import ApiError, BadRequest
 from baton.grammar import GrammarError
 from worker_engine.batch import Chunk, Fetch, Sample, StepReport
 from worker_engine.cache import Offload
@@ -71,9 +72,9 @@ class Engine:
             raise  # The device is lost, and only a new process gets it back.
         except Exception as error:
             if len(chunks) == 1 and isinstance(error, GrammarError):
-                return [Sample(error=f"the grammar could not be followed: {error}")]
+                return [Sample(error=BadRequest(f"its grammar could not be followed: {error}"))]
             if len(chunks) == 1:
                 log.exception("a request failed")
-                return [Sample(error=f"the worker raised {type(error).__name__}; its log has the details")]
+                return [Sample(error=ApiError(f"it raised {type(error).__name__}; its log has the details"))]
         half = len(chunks) // 2
         return self._compute(chunks[:half]) + self._compute(chunks[half:])

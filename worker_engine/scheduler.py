@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton import worker_pb2 as pb
+from baton.errors import ApiError, BadRequest
 from worker_engine.batch import Batch, Chunk, Fetch, Sample, StepReport
 from worker_engine.cache import Cache
 from worker_engine.job import Job, State
@@ -53,7 +54,7 @@ class Scheduler:
         length = job.known + 1 if self.role.hands_off else job.longest
         limit = min(self.limits.max_seq_len, self.pool.size * job.block_size + 1)
         if length > limit:
-            self.fail(job, f"the request may reach {length:,} tokens, and this worker holds at most {limit:,}")
+            self.fail(job, BadRequest(f"it may reach {length:,} tokens, and this worker holds at most {limit:,}"))
         else:
             insort(self._waiting, job, key=_queue_order)
 
@@ -66,9 +67,9 @@ class Scheduler:
         self._parked.discard(job)
         self._release(job, State.ENDED)
 
-    def fail(self, job: Job, message: str) -> None:
+    def fail(self, job: Job, error: ApiError) -> None:
         self.end(job)
-        self._report.failures.append((job, message))
+        self._report.failures.append((job, error))
 
     def offer(self, job: Job, offer: pb.Offer) -> None:
         job.lenders = [offer.lender]
@@ -216,7 +217,7 @@ class Scheduler:
         """It has all that it was offered so far."""
         job.state = State.RESERVED if job.awaits_prefill or job.lenders else State.RUNNING
         if job.state is State.RUNNING:
-            self._report.started.append((job, job.started))
+            self._report.started.append((job, job.started, time.monotonic()))
 
     def _advance(self, job: Job, computed: int) -> None:
         for index in range(job.computed // job.block_size, computed // job.block_size):

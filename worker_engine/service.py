@@ -13,6 +13,7 @@ from queue import Empty, SimpleQueue
 import grpc
 
 from baton import worker_pb2 as pb
+from baton.errors import BadRequest
 from baton.grammar import GrammarCompiler, GrammarError
 from baton.protocol import HEARTBEAT_S, ORCHESTRATOR_SILENCE_S, TOKEN_HEADER
 from baton.record import Record
@@ -79,7 +80,8 @@ class WorkerService(WorkerServicer):
             reports[job.owner].progress[job.leg] = computed
         for session, truncation, blocks in step.freed:
             reports[session].freed[truncation] = blocks
-        for job, started in step.started:
+        for job, started, when_s in step.started:
+            started.age_s = time.monotonic() - when_s
             reports[job.owner].started.append(started)
         for job, token, scores in step.tokens:
             report = reports[job.owner]
@@ -91,8 +93,8 @@ class WorkerService(WorkerServicer):
                 job.owner.jobs.pop(job.leg, None)
         for job in step.parked:
             reports[job.owner].parked.append(job.leg)
-        for job, message in step.failures:
-            reports[job.owner].failures.add(leg=job.leg, message=message)
+        for job, error in step.failures:
+            reports[job.owner].failures.add(leg=job.leg, message=str(error), bad_request=isinstance(error, BadRequest))
             job.owner.jobs.pop(job.leg, None)
 
         everyone = step.cache is not None or step.load != self._load
@@ -147,7 +149,7 @@ class WorkerService(WorkerServicer):
             job.constraint.allowed(job.sequence.tokens)  # Replayed here, for the same reason.
         except GrammarError as error:
             with self._engine.scheduling() as scheduler:
-                scheduler.fail(job, f"the grammar could not be compiled: {error}")
+                scheduler.fail(job, BadRequest(f"its grammar could not be followed: {error}"))
         else:
             with self._engine.scheduling() as scheduler:
                 scheduler.add(job)

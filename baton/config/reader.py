@@ -16,6 +16,11 @@ from baton.errors import ConfigError
 MAX_FILE_BYTES = 1 << 20
 SECTIONS: dict[str, type[Section]] = {"context_servers": ServerConfig, "generation_servers": GenerationServerConfig}
 FRACTION = "free_gpu_memory_fraction"
+PASTING_FAULTS = {
+    b"\n\t": "indent with spaces, not tabs",
+    b"```": "remove the Markdown fence",
+    "\N{NO-BREAK SPACE}".encode(): "the file has no-break spaces, which YAML does not take for spaces",
+}
 
 Keys = tuple[Any, ...]
 
@@ -86,7 +91,7 @@ class _Reader:
             raise ConfigError(f"cannot read {self._path}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+            hint = "".join(f"; {fix}" for culprit, fix in PASTING_FAULTS.items() if culprit in data)
             raise ConfigError(f"{self._path}{line}: {error.problem}{hint}") from None
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise ConfigError(f"{self._path} is not readable as UTF-8 YAML: {error}") from None

@@ -98,6 +98,8 @@ def test_a_file_as_people_save_it_gives_the_same_config(read, text):
         ("context_servers:\n  kv_cache_config: {tokens_per_block: 32}", "tokens_per_block is 32 for context_servers"),
         ("context_servers: 3", "line 1: context_servers"),
         ("context_servers:\n\tnum_instances: 1", "line 2: .* not tabs"),
+        ("model:\xa0a\nport: 1", "no-break spaces"),
+        ("```yaml\nmodel: a\n```", "Markdown fence"),
         ("- model", "key: value"),
         ("model: !!python/object/apply:os.getcwd []", "line 1: .* constructor"),
         ("model: " + "[" * 5000, "not readable"),

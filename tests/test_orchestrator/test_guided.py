@@ -71,6 +71,16 @@ def test_a_structural_tag_constrains_only_what_follows_a_trigger(cluster, as_for
     assert all(re.fullmatch(r'(<?x)*<<([ab])>"\2"', text) for text in tagged)
 
 
+def test_a_schema_with_thousands_of_optional_properties_is_followed_to_the_end(cluster):
+    schema = {
+        "type": "object",
+        "properties": {f"k{index}": {"const": 1} for index in range(3000)},
+        "additionalProperties": False,
+    }
+    reply = json.loads(answer(cluster, as_schema(schema), logit_bias=bias(cluster, '"') | bias(cluster, "}", 50)))
+    assert reply and jsonschema.validate(reply, schema) is None
+
+
 def test_whitespace_is_bounded(cluster):
     jsonschema.validate(json.loads(answer(cluster, as_schema(SCHEMA), logit_bias=bias(cluster, " \n\t"))), SCHEMA)
 

@@ -8,6 +8,7 @@ from hypothesis import settings, stateful
 from hypothesis import strategies as st
 
 from baton import worker_pb2 as pb
+from baton.errors import ApiError
 from baton.record import Record
 from ctx_worker.role import ContextRole
 from gen_worker.role import GenerationRole
@@ -72,7 +73,7 @@ class Rig:
                     0, position + 1
                 )
             token = next_token(chunk.job.tokens(0, chunk.stop)) if chunk.picks else None
-            samples.append(Sample(error="injected") if chunk.job is failing else Sample(token))
+            samples.append(Sample(error=ApiError("injected")) if chunk.job is failing else Sample(token))
         report = self.scheduler.commit(batch, samples)
         self.scheduler.audit()
         return report
