@@ -20,14 +20,15 @@ class GrammarError(Exception):
 class Grammar:
     """A matcher that catches up with whatever tokens it is shown, so it cannot miss one, wherever it was built."""
 
-    def __init__(self, matcher: LLMatcher, eos_tokens: list[int]) -> None:
-        self._matcher = matcher
+    def __init__(self, start: LLMatcher, eos_tokens: list[int]) -> None:
+        self._start = start
         self._eos_tokens = eos_tokens
-        self._consumed = 0
-        self._ended = False
+        self._matcher, self._consumed, self._ended = start.deep_copy(), 0, False
 
     def allowed(self, tokens: list[int]) -> bytes:
-        """A bit for each token that may follow `tokens`, which extend those of the last call."""
+        """A bit for each token that may follow `tokens`."""
+        if len(tokens) < self._consumed:  # A step that had drawn ahead is being run again.
+            self._matcher, self._consumed, self._ended = self._start.deep_copy(), 0, False
         for token in tokens[self._consumed :]:
             self._ended = self._ended or token in self._eos_tokens  # Only `ignore_eos` goes on from there.
             if not self._ended:
@@ -45,7 +46,7 @@ class GrammarCompiler:
 
     def compile(self, source: str) -> Grammar:
         """Can take a second or two, without the GIL."""
-        return Grammar(self._compile(source).deep_copy(), self.tokenizer.eos_tokens)
+        return Grammar(self._compile(source), self.tokenizer.eos_tokens)
 
     def warm_up(self) -> None:
         with contextlib.suppress(GrammarError):  # Only a guided request needs to hear of it.

@@ -105,8 +105,6 @@ def _refuse_unimplemented(config: Config) -> None:
     }.items():
         if is_set:
             raise ConfigError(f"{setting} is not implemented; remove it from the config")
-    if config.generation_servers.speculative_config:
-        say("note: speculation is not implemented, so speculative_config has no effect", "yellow")
 
 
 @contextlib.contextmanager

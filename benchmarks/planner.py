@@ -19,7 +19,7 @@ def admit(scheduler: Scheduler, prompt: list[int], max_tokens: int) -> StepRepor
     job = Job(Record(prompt, pb.Sampling(max_tokens=max_tokens)), BLOCK_SIZE)
     job.keys(0, job.known)  # A worker hashes a prompt as it arrives, off the step loop.
     scheduler.add(job)
-    report = scheduler.commit(scheduler.next_batch(), [Sample(0)])
+    report = scheduler.commit(scheduler.next_batch(), [Sample((0,))])
     scheduler.end(job)
     return report
 

@@ -189,7 +189,7 @@ class Link:
         for leg_id, token in zip(report.token_legs, report.tokens, strict=True):
             if leg := self.legs.get(leg_id):
                 leg.prefill_tokens = 0
-                leg.traveller.on_token(token, scores.get(leg_id, ()))
+                leg.traveller.on_token(token, scores.pop(leg_id, ()))
                 if leg.traveller.chain.sequence.finish_reason:
                     del self.legs[leg_id]
                     leg.over = True

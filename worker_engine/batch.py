@@ -20,6 +20,8 @@ class Chunk(NamedTuple):
     blocks: "array[int]"
     picks: int
     """How many of its last tokens need logits."""
+    drafted: int = 0
+    """How many of its last tokens are guesses."""
 
     @property
     def stop(self) -> int:
@@ -27,9 +29,9 @@ class Chunk(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What came of a chunk: a token if it reached the end of what its job knows."""
+    """What came of a chunk: a token if it reached the end of what its job knows, and one for each right guess."""
 
-    token: int | None = None
+    tokens: tuple[int, ...] = ()
     scores: tuple[pb.Score, ...] = ()
     error: ApiError | None = None
 
@@ -61,7 +63,7 @@ class StepReport:
     started: list[tuple[Job, pb.Started, float]] = field(default_factory=list)
     """With the monotonic time of each."""
     progress: list[tuple[Job, int]] = field(default_factory=list)
-    tokens: list[tuple[Job, int, list[pb.Score]]] = field(default_factory=list)
+    tokens: list[tuple[Job, tuple[int, ...], list[pb.Score]]] = field(default_factory=list)
     parked: list[Job] = field(default_factory=list)
     failures: list[tuple[Job, ApiError]] = field(default_factory=list)
     freed: list[tuple[Any, int, int]] = field(default_factory=list)

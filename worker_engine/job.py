@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from baton import worker_pb2 as pb
 from baton.chain import Chain
+from worker_engine.drafts import NgramDrafter
 
 
 class State(Enum):
@@ -35,6 +36,7 @@ class Job(Chain):
     awaits_prefill: bool = False
     """Whether its next token will come from a context worker."""
     constraint: Constraint | None = None
+    drafter: NgramDrafter = field(default_factory=NgramDrafter)
     state: State = State.WAITING
     computed: int = 0
     blocks: "array[int]" = field(default_factory=lambda: array("i"))

@@ -20,9 +20,10 @@ LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot carry."""
 
 
-def sample(
-    logits: Tensor, chunks: Sequence[Chunk], draw: Callable[[Tensor, Sequence[Draw]], list[int]]
-) -> list[Sample]:
+Drawer = Callable[[Tensor, Sequence[Draw]], list[int]]
+
+
+def sample(logits: Tensor, chunks: Sequence[Chunk], draw: Drawer) -> list[Sample]:
     """`logits` has the picked rows of all the chunks, in order, and may be overwritten."""
     spans, row = [], 0
     for chunk in chunks:
@@ -34,21 +35,40 @@ def sample(
         if chunk.picks and chunk.job.record.sampling.HasField("top_logprobs")
     }
 
-    rows = {
-        chunk.job: span.stop - 1 for chunk, span in zip(chunks, spans, strict=True) if chunk.stop == chunk.job.known
-    }
-    if len(rows) < len(logits):
-        logits = logits[list(rows.values())]
-    for row, job in enumerate(rows):
-        _steer(logits, row, job)
-    tokens = dict(zip(rows, draw(logits, [_draw_for(job) for job in rows]), strict=True))
+    drawn = _draw_while_drafts_hold(logits, chunks, spans, draw)
 
     def scores(chunk: Chunk) -> tuple[pb.Score, ...]:
         job = chunk.job
-        targets = job.tokens(chunk.stop + 1 - chunk.picks, chunk.stop + 1) + ([tokens[job]] if job in tokens else [])
-        return _score(logprobs[job], targets, job.record.sampling.top_logprobs)
+        targets = job.tokens(chunk.stop + 1 - chunk.picks, chunk.stop + 1) + drawn.get(job, [])
+        return _score(logprobs[job][: len(targets)], targets, job.record.sampling.top_logprobs)
 
-    return [Sample(tokens.get(chunk.job), scores(chunk) if chunk.job in logprobs else ()) for chunk in chunks]
+    return [Sample(tuple(drawn.get(each.job, ())), scores(each) if each.job in logprobs else ()) for each in chunks]
+
+
+def _draw_while_drafts_hold(
+    logits: Tensor, chunks: Sequence[Chunk], spans: list[slice], draw: Drawer
+) -> dict[Job, list[int]]:
+    """A round at a time, each token exactly as if those before it had been committed."""
+    live = [(chunk, span) for chunk, span in zip(chunks, spans, strict=True) if chunk.stop >= chunk.job.known]
+    drawn: dict[Job, list[int]] = {chunk.job: [] for chunk, _ in live}
+    while live:
+        rows = [span.stop - 1 - chunk.drafted + len(drawn[chunk.job]) for chunk, span in live]
+        picked, draws = logits if len(rows) == len(logits) else logits[rows], []
+        for row, (chunk, _) in enumerate(live):
+            job = chunk.job
+            output = job.sequence.tokens + drawn[job] if drawn[job] else job.sequence.tokens
+            _steer(picked, row, job, output)
+            draws.append(_draw_for(job, len(output)))
+        for (chunk, _), token in zip(live, draw(picked, draws), strict=True):
+            drawn[chunk.job].append(token)
+        live = [(chunk, span) for chunk, span in live if chunk.drafted and _draft_holds(chunk, drawn[chunk.job])]
+    return drawn
+
+
+def _draft_holds(chunk: Chunk, drawn: list[int]) -> bool:
+    return (
+        chunk.tokens[-chunk.drafted :][: len(drawn)] == drawn and drawn[-1] not in chunk.job.record.sampling.stop_tokens
+    )
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -56,14 +76,14 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def _draw_for(job: Job) -> Draw:
+def _draw_for(job: Job, position: int) -> Draw:
     sampling, sequence = job.record.sampling, job.sequence
-    point = uniform(sampling.seed, sequence.index, len(sequence.tokens)) if sampling.temperature else 0.0
+    point = uniform(sampling.seed, sequence.index, position) if sampling.temperature else 0.0
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, point)
 
 
-def _steer(logits: Tensor, row: int, job: Job) -> None:
-    sampling, output = job.record.sampling, job.sequence.tokens
+def _steer(logits: Tensor, row: int, job: Job, output: list[int]) -> None:
+    sampling = job.record.sampling
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(logits.device)

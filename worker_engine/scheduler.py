@@ -31,6 +31,9 @@ class Limits:
     max_batch_size: int
     step_tokens: int
     max_seq_len: int
+    max_draft_len: int = 0
+    free_tokens: int = 0
+    """Drafts only fill a step up to this size, within which they cost next to nothing."""
 
 
 class Scheduler:
@@ -99,7 +102,7 @@ class Scheduler:
         runnable = [job for job in self._running if job.state is State.RUNNING and _has_room(job)]
         shares = self.role.share_out(runnable, self.limits.step_tokens) if runnable else {}
         fetches, self._fetches = self._fetches, []
-        return Batch(list(_cut(shares)), [*fetches, *self.cache.start_offloads()])
+        return Batch(list(_cut(shares, self.limits)), [*fetches, *self.cache.start_offloads()])
 
     def commit(self, batch: Batch, samples: list[Sample]) -> StepReport:
         for chunk, sample in zip(batch.chunks, samples, strict=True):
@@ -110,12 +113,14 @@ class Scheduler:
             if sample.error:
                 self.fail(job, sample.error)
                 continue
-            self._advance(job, chunk.stop)
             job.scores += sample.scores
-            if sample.token is None:
-                self._report.progress.append((job, job.computed))
+            if chunk.drafted:
+                job.drafter.learn(accepted=len(sample.tokens) - 1)
+            if sample.tokens:
+                self._commit_tokens(job, sample.tokens)
             else:
-                self._commit_token(job, sample.token)
+                self._advance(job, chunk.stop)
+                self._report.progress.append((job, job.computed))
         report, self._report = self._report, StepReport()
         report.cache, report.load, report.idle = self.cache.events(), self.load(), not batch.chunks
         return report
@@ -224,9 +229,11 @@ class Scheduler:
             self.cache.publish(job, index, job.blocks[index])
         job.computed = computed
 
-    def _commit_token(self, job: Job, token: int) -> None:
-        job.record.commit(job.sequence, token)
-        self._report.tokens.append((job, token, job.scores))
+    def _commit_tokens(self, job: Job, tokens: tuple[int, ...]) -> None:
+        for token in tokens:
+            job.record.commit(job.sequence, token)
+        self._advance(job, job.known - 1)
+        self._report.tokens.append((job, tokens, job.scores))
         job.scores = []
         if job.sequence.finish_reason:
             self.end(job)
@@ -261,12 +268,18 @@ def _queue_order(job: Job) -> tuple[float, float]:
     return (float("-inf"), job.record.arrived_s) if job.overtaken >= MAX_OVERTAKES else job.rank
 
 
-def _cut(shares: dict[Job, int]) -> Iterator[Chunk]:
-    scored_left = MAX_SCORED_TOKENS
+def _cut(shares: dict[Job, int], limits: Limits) -> Iterator[Chunk]:
+    scored_left, spare = MAX_SCORED_TOKENS, min(limits.free_tokens, limits.step_tokens) - sum(shares.values())
     for job, count in shares.items():
-        picks = int(count == job.pending)
+        picks, draft = int(count == job.pending), []
         if job.scores_prompt:
             count = picks = min(count, scored_left)
             scored_left -= count
+        elif picks and spare > 0:
+            # A draft takes no block of its own, and cannot run past the answer's last token.
+            room = min(len(job.blocks) * job.block_size, job.longest - 1) - job.known
+            draft = job.drafter.propose(job, limit) if (limit := min(limits.max_draft_len, spare, room)) > 0 else []
+            spare -= len(draft)
         if count:
-            yield Chunk(job, job.tokens(job.computed, job.computed + count), job.computed, job.blocks, picks)
+            tokens = job.tokens(job.computed, job.computed + count) + draft
+            yield Chunk(job, tokens, job.computed, job.blocks, picks + len(draft), len(draft))

@@ -83,10 +83,10 @@ class WorkerService(WorkerServicer):
         for job, started, when_s in step.started:
             started.age_s = time.monotonic() - when_s
             reports[job.owner].started.append(started)
-        for job, token, scores in step.tokens:
+        for job, tokens, scores in step.tokens:
             report = reports[job.owner]
-            report.token_legs.append(job.leg)
-            report.tokens.append(token)
+            report.token_legs.extend([job.leg] * len(tokens))
+            report.tokens.extend(tokens)
             if scores:
                 report.scores.add(leg=job.leg, scores=scores)
             if job.state is State.ENDED:

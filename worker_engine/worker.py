@@ -59,7 +59,8 @@ class Worker:
         grammars.warm_up()
         _warm_up(runner)
         pool = BlockPool(runner.blocks, reuse=servers.kv_cache_config.enable_block_reuse)
-        limits = Limits(servers.max_batch_size, runner.ops.step_tokens, runner.ops.spec.max_seq_len)
+        ops, drafts = runner.ops, 0 if role.hands_off else config.generation_servers.speculative_config.max_draft_len
+        limits = Limits(servers.max_batch_size, ops.step_tokens, ops.spec.max_seq_len, drafts, ops.free_tokens)
         self.engine = Engine(Scheduler(Cache(pool, runner.host_blocks), role, limits), runner)
         self._transports = Transports(host, token, tcp_only=servers.cache_transceiver_config.backend == "TCP")
         self._loans = Loans(self.engine, self._transports, token)

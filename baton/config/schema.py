@@ -119,7 +119,7 @@ class ServerConfig(Section):
 
 class GenerationServerConfig(ServerConfig):
     num_instances: Annotated[Positive, Field(le=4096)] = 1
-    speculative_config: SpeculativeConfig | None = None
+    speculative_config: SpeculativeConfig = SpeculativeConfig()
 
 
 class ConditionalDisaggConfig(Section):

@@ -10,6 +10,8 @@ from baton.errors import ApiError, BadRequest, TooLarge
 from orchestrator.text.template import Json
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_COMMAS = 1_100_000
+"""Parsing holds the GIL for a time that grows with the number of values, and each value but one follows a comma."""
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -35,6 +37,9 @@ async def read_body(request: web.Request) -> bytes:
 
 def parse_body(body: bytes) -> Json:
     """The parser refuses nesting deeper than 200. It lets NaN by, so that the field that holds it can be named."""
+    if len(body) > MAX_BODY_COMMAS and body.count(b",") > MAX_BODY_COMMAS:
+        problem = f"the request body has more than the limit of {MAX_BODY_COMMAS:,} comma-separated values"
+        raise BadRequest(problem, code="context_length_exceeded")
     try:
         fields = pydantic_core.from_json(body)
     except ValueError as error:

@@ -106,8 +106,8 @@ def choices_of(cluster, requests, threads=None):
 
 @pytest.fixture(scope="module")
 def alone(tiny):
-    """From one worker that prefills for itself, a request at a time, with no cache."""
-    cold = {"kv_cache_config": {"enable_block_reuse": False}}
+    """From one worker that prefills for itself, a request at a time, with no cache and no drafts."""
+    cold = {"kv_cache_config": {"enable_block_reuse": False}, "speculative_config": {"max_draft_len": 0}}
     with Cluster(tiny, dtype="bfloat16", context={"num_instances": 0}, generation=cold) as cluster:
         return choices_of(cluster, REQUESTS, threads=1)
 

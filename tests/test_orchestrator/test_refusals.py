@@ -77,6 +77,11 @@ def test_a_body_that_is_not_a_json_object_gets_a_400(cluster, body):
     assert (status, "JSON" in reply["error"]["message"]) == (400, True)
 
 
+def test_a_body_of_millions_of_values_is_refused_unparsed(cluster):
+    status, reply = cluster.call("/v1/completions", b'{"prompt": [' + b"1," * 2_000_000)
+    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
 def test_an_oversized_body_is_refused_before_it_is_sent(cluster):
     with socket.create_connection(cluster.url.removeprefix("http://").split(":")) as connection:
         connection.sendall(

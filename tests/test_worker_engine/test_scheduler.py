@@ -8,6 +8,7 @@ from hypothesis import settings, stateful
 from hypothesis import strategies as st
 
 from baton import worker_pb2 as pb
+from baton.block_keys import count_shared
 from baton.errors import ApiError
 from baton.record import Record
 from ctx_worker.role import ContextRole
@@ -32,9 +33,11 @@ def copy_blocks(source, sources, target, targets):
 
 
 class Rig:
-    def __init__(self, role=ROLES[1], blocks=16, reuse=True, max_batch_size=8, step_tokens=16, host_blocks=0):
+    def __init__(self, role=ROLES[1], blocks=16, reuse=True, max_batch_size=8, step_tokens=16, host_blocks=0, drafts=0):
         self.scheduler = Scheduler(
-            Cache(BlockPool(blocks, reuse=reuse), host_blocks), role, Limits(max_batch_size, step_tokens, 10_000)
+            Cache(BlockPool(blocks, reuse=reuse), host_blocks),
+            role,
+            Limits(max_batch_size, step_tokens, 10_000, drafts, 8),
         )
         self.slots, self.host_slots = {}, {}
         self.fetches = []
@@ -52,9 +55,9 @@ class Rig:
         self.scheduler.add(job)
         return job
 
-    def write(self, job, blocks, start, stop):
+    def write(self, tokens, blocks, start, stop):
         for position in range(start, stop):
-            self.slots[blocks[position // BLOCK], position % BLOCK] = job.tokens(0, position + 1)
+            self.slots[blocks[position // BLOCK], position % BLOCK] = tokens[: position + 1]
 
     def begin(self):
         batch = self.scheduler.next_batch()
@@ -67,13 +70,14 @@ class Rig:
     def finish(self, batch, failing=None):
         samples = []
         for chunk in batch.chunks:
-            self.write(chunk.job, chunk.blocks, chunk.start, chunk.stop)
+            seen = chunk.job.tokens(0, chunk.start) + chunk.tokens
+            self.write(seen, chunk.blocks, chunk.start, chunk.stop)
             for position in range(chunk.stop):
-                assert self.slots[chunk.blocks[position // BLOCK], position % BLOCK] == chunk.job.tokens(
-                    0, position + 1
-                )
-            token = next_token(chunk.job.tokens(0, chunk.stop)) if chunk.picks else None
-            samples.append(Sample(error=ApiError("injected")) if chunk.job is failing else Sample(token))
+                assert self.slots[chunk.blocks[position // BLOCK], position % BLOCK] == seen[: position + 1]
+            first = chunk.stop - chunk.drafted - chunk.start
+            tokens = [next_token(seen[: chunk.start + first + index]) for index in range(chunk.picks)]
+            tokens = tokens[: 1 + count_shared(tokens, chunk.tokens[first:])]
+            samples.append(Sample(error=ApiError("injected")) if chunk.job is failing else Sample(tuple(tokens)))
         report = self.scheduler.commit(batch, samples)
         self.scheduler.audit()
         return report
@@ -89,7 +93,7 @@ class Rig:
             return
         fetch, table, start = copy
         tokens = min(fetch.tokens, blocks * BLOCK)
-        self.write(fetch.job, table, start, start + tokens)
+        self.write(fetch.job.tokens(0, start + tokens), table, start, start + tokens)
         copy_blocks(self.host_slots, fetch.on_host.blocks[:blocks], self.slots, fetch.targets.blocks)
         self.scheduler.finish_fetch(fetch, [pb.Transfer(tokens=tokens)])
 
@@ -109,7 +113,7 @@ class Machine(stateful.RuleBasedStateMachine):
         host_blocks=st.sampled_from([0, 3, 30]),
     )
     def start(self, role, blocks, reuse, step_tokens, host_blocks):
-        self.rig = Rig(role, blocks, reuse, 4, step_tokens, host_blocks)
+        self.rig = Rig(role, blocks, reuse, 4, step_tokens, host_blocks, drafts=0 if role.hands_off else 3)
         self.scheduler, self.jobs, self.leases = self.rig.scheduler, [], []
 
     def live(self, *states):

@@ -80,6 +80,8 @@ class Ops(ABC, Generic[Rows, Matrix]):
     device: torch.device
     kv_layout: str
     """Names the order of bytes in a block. A block is contiguous, and holds every layer."""
+    free_tokens = 0
+    """A step of up to this many tokens takes little longer than a step of one."""
 
     def __init__(self, spec: DecoderSpec, sizes: Sizes) -> None:
         self.spec = spec

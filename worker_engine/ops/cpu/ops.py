@@ -47,6 +47,7 @@ class Panels(NamedTuple):
 class CpuOps(Ops[Buffer, Panels]):
     device = torch.device("cpu")
     kv_layout = "panels"
+    free_tokens = 6  # Up to here, reading the weights takes longer than multiplying by them.
 
     def __init__(self, spec: DecoderSpec, sizes: Sizes, weights_origin: str) -> None:
         super().__init__(spec, sizes)
