@@ -39,7 +39,7 @@ def gaps_ms(times_s: list[float]) -> list[float]:
 
 def start_idle_and_hand_off() -> None:
     started_s = time.perf_counter()
-    with serving() as launch:
+    with serving("speculative_config: {max_draft_len: 0}") as launch:  # So that each gap is one step.
         api = launch.api()
         print(f"healthy after {time.perf_counter() - started_s:.1f} s")
         processes = launch.processes()

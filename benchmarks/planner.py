@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections.abc import Iterator
 
 from baton import worker_pb2 as pb
 from baton.record import Record
@@ -24,20 +25,20 @@ def admit(scheduler: Scheduler, prompt: list[int], max_tokens: int) -> StepRepor
     return report
 
 
-def planning_ms(pool_tokens: int) -> float:
+def planning_ms(pool_tokens: int) -> Iterator[float]:
     pool = BlockPool(pool_tokens // BLOCK_SIZE)
     scheduler = Scheduler(Cache(pool), GenerationRole("GUARANTEED_NO_EVICT"), Limits(8, pool_tokens, pool_tokens))
     for session in range(pool_tokens // HISTORY_TOKENS + 1):
         admit(scheduler, history := random.Random(session).choices(range(50_000), k=HISTORY_TOKENS), 1)
-    times_ms = []
-    for turn in range(20):
+    for turn in range(40):
         prompt = history + [turn] * 200
         ((_, started, _),) = admit(scheduler, prompt, pool_tokens - len(prompt)).started
         assert started.device_tokens == HISTORY_TOKENS
-        times_ms.append(started.planning_ns / 1e6)
-    return statistics.median(times_ms)
+        yield started.planning_ns / 1e6
 
 
 if __name__ == "__main__":
-    for tokens in (262_144, 2_621_440):
-        print(f"{HISTORY_TOKENS:,} tokens in a pool of {tokens:,}: {planning_ms(tokens):.2f} ms")
+    pools = 262_144, 2_621_440
+    turns = list(zip(*map(planning_ms, pools), strict=True))  # The pools take turns, and so share any noise.
+    for tokens, times_ms in zip(pools, zip(*turns, strict=True), strict=True):
+        print(f"{HISTORY_TOKENS:,} tokens in a pool of {tokens:,}: {statistics.median(times_ms):.2f} ms")

@@ -41,11 +41,14 @@ class BlockPool:
 
     def match(self, keys: Iterable[BlockKey]) -> list[int]:
         """The blocks that hold the leading keys."""
-        blocks = []
+        blocks, block = [], -1
         for key in keys:
-            if (holders := self._holders.get(key)) is None:
-                break
-            blocks.append(holders[0])
+            block += 1  # Prompts mostly lie in runs, and the next block is nearer in memory than a large index is.
+            if self._key_of.get(block) != key:
+                if key not in self._holders:
+                    break
+                block = self._holders[key][0]
+            blocks.append(block)
         return blocks
 
     def count_cached(self, blocks: Iterable[int]) -> int:
