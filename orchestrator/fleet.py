@@ -1,6 +1,7 @@
 """The workers that an orchestrator knows: which can be used, which can be paired, and what they can hold."""
 
 import asyncio
+import time
 from typing import NamedTuple
 
 from baton import worker_pb2 as pb
@@ -13,6 +14,8 @@ from orchestrator.metrics import Metrics
 from orchestrator.routers import ROUTERS, Fare
 
 MAX_LENDERS = 3
+GATHERING_S = 20.0
+"""For this long after its start, an orchestrator is not healthy until it has heard from every worker."""
 
 
 class Capacity(NamedTuple):
@@ -35,6 +38,8 @@ class Fleet:
         self._metrics = metrics
         self._routers = {role: ROUTERS[config.servers(role).router.type]() for role in ROLES}
         self._joined = asyncio.Event()
+        self._started_s = time.monotonic()
+        self._outage_began_s: float | None = None
 
     async def enrol(self, member: Member) -> None:
         """Adds a worker, or replaces the one of that name."""
@@ -51,10 +56,13 @@ class Fleet:
         return [link for link in self.links.values() if link.state == "ready" and link.role == role]
 
     def problem(self) -> str:
-        """Why no request could be served now; empty if one could."""
+        """Why the cluster is not healthy; empty if it is."""
         if not self.ready("generation"):
             links = [link for link in self.links.values() if link.role == "generation" and link.problem]
             return "no generation worker is ready" + "".join(f"; {link.name}: {link.problem}" for link in links[:3])
+        unheard = [link.name for link in self.links.values() if link.state == "connecting" and not link.hello.role]
+        if unheard and time.monotonic() - self._started_s < GATHERING_S:
+            return f"{unheard[0]} is still starting"
         return self._mismatch()
 
     def capacity(self) -> Capacity:
@@ -62,7 +70,7 @@ class Fleet:
         hellos = [link.hello for link in self.links.values() if link.hello.role and link.state != "refused"]
         generations = [hello for hello in hellos if hello.role == "generation"]
         if not generations or self._mismatch():
-            raise Unavailable(self.problem())
+            raise Unavailable(self._mismatch() or self.problem())
         tightest = min(hellos, key=_longest_prompt)
         return Capacity(
             prompt=_longest_prompt(tightest),
@@ -109,19 +117,20 @@ class Fleet:
         return self._routers["generation"].choose(await self._generations(partner), fare)
 
     async def _generations(self, partner: Link | None) -> list[Link]:
-        """Waits for at least one."""
+        """Waits for at least one. The deadline is the outage's, so that queued requests do not each wait anew."""
 
         def usable() -> list[Link]:
             links = self.ready("generation")
             return [link for link in links if not partner or link.hello.fingerprint == partner.hello.fingerprint]
 
-        try:
-            async with asyncio.timeout(self._config.worker_wait_s):
-                while not (links := usable()):
-                    self._joined.clear()
-                    await self._joined.wait()
-        except TimeoutError:
-            raise Unavailable(f"waited {self._config.worker_wait_s:g} s for a worker: {self.problem()}") from None
+        wait_s = self._config.worker_wait_s
+        while not (links := usable()):
+            self._outage_began_s = self._outage_began_s or time.monotonic()
+            self._joined.clear()
+            try:
+                await asyncio.wait_for(self._joined.wait(), self._outage_began_s + wait_s - time.monotonic())
+            except TimeoutError:
+                raise Unavailable(f"waited {wait_s:g} s for a worker: {self.problem()}") from None
         return links
 
     def _mismatch(self) -> str:
@@ -142,7 +151,9 @@ class Fleet:
             return "its model has another tokenizer than the orchestrator's"
         if link.hello.role != link.role:
             return f"it is a {link.hello.role} worker, but is listed under {link.role}_servers"
-        self._joined.set()
+        if link.role == "generation":
+            self._outage_began_s = None
+            self._joined.set()
         return ""
 
 

@@ -9,7 +9,6 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from baton import worker_pb2 as pb
 from baton.chain import Chain
@@ -106,24 +105,27 @@ class Relay:
         self._notify()
 
     async def _attempt(self) -> None:
-        fleet, claims, block_size = self._track.fleet, self._track.claims, self.chain.block_size
         fare = Fare(self.chain.reusable_keys(), self._conversation)
+        async with self._queueing():
+            self._claim, self._offer = await self._stake_claim(fare), None
+        with self._track.claims.hold(self._claim):
+            await self._route(fare, self.chain.known - self._claim.start * self.chain.block_size)
+
+    async def _stake_claim(self, fare: Fare) -> Claim:
+        """On the blocks that no worker holds, once no other request is about to compute the first of them."""
+        fleet, block_size = self._track.fleet, self.chain.block_size
         while True:
-            cached = fleet.most_held(fare)
-            claim = Claim(fare.keys if fleet.reuses_blocks else [], cached // block_size, self.record.priority)
-            if not (ahead := claims.ahead_of(claim, block_size)):
-                break
+            keys = fare.keys if fleet.reuses_blocks else []
+            claim = Claim(keys, fleet.most_held(fare) // block_size, self.record.priority)
+            if not (ahead := self._track.claims.ahead_of(claim, block_size)):
+                return claim
             await ahead.advanced.wait()
-        self._claim, self._offer = claim, None
-        with claims.hold(claim):
-            await self._route(fare, self.chain.known - cached)
 
     async def _route(self, fare: Fare, uncached: int) -> None:
         config, fleet = self._track.config, self._track.fleet
-        local = (
-            config.conditional_disagg_config and uncached <= config.conditional_disagg_config.max_local_prefill_length
-        )
-        context = None if local else await fleet.choose_context(fare, self.chain.known)
+        conditional = config.conditional_disagg_config
+        stays_local = conditional and uncached <= conditional.max_local_prefill_length
+        context = None if stays_local else await fleet.choose_context(fare, self.chain.known)
         outlasts_prefill = self.record.sampling.max_tokens - len(self.sequence.tokens) > 1
         if context is None:
             with self._prefill_leg(await fleet.choose_generation(fare, None), fare) as leg:
@@ -139,9 +141,8 @@ class Relay:
             if self.sequence.finish_reason:
                 return
             generation = await self._track.fleet.choose_generation(fare, context)
-            with self._leg(
-                generation, 0, lenders=[pb.Lender(address=context.address, tokens=self.chain.known - 1)]
-            ) as leg:
+            lender = pb.Lender(address=context.address, tokens=self.chain.known - 1)
+            with self._leg(generation, 0, lenders=[lender]) as leg:
                 await self._to_the_end(leg, once_started=context_leg.close)
 
     async def _generation_first(self, context: Link, fare: Fare) -> None:
@@ -150,11 +151,11 @@ class Relay:
         with self._leg(generation, 0, reserve=True) as leg, contextlib.ExitStack() as context_leg:
 
             def offer(tokens: int, token: int | None = None) -> None:
-                generation.offer(
-                    pb.Offer(leg=leg.id, lender=pb.Lender(address=context.address, tokens=tokens), token=token)
-                )
+                lender = pb.Lender(address=context.address, tokens=tokens)
+                generation.offer(pb.Offer(leg=leg.id, lender=lender, token=token))
 
-            await self._wait_in_queue(leg, "admitted")
+            async with self._queueing():
+                await leg.until("admitted")
             if context.state != "ready":  # It was lost during the wait, so the attempt starts over.
                 return
             prefill = context_leg.enter_context(self._prefill_leg(context, fare))
@@ -180,15 +181,17 @@ class Relay:
         return link.leg(self, resume, prefill_tokens)
 
     async def _to_the_end(self, leg: Leg, once_started: Callable[[], None] = lambda: None) -> None:
-        await self._wait_in_queue(leg, "started")
+        async with self._queueing():
+            await leg.until("started")
         once_started()
         await leg.until("over")
 
-    async def _wait_in_queue(self, leg: Leg, stage: Literal["admitted", "started"]) -> None:
+    @contextlib.asynccontextmanager
+    async def _queueing(self) -> AsyncIterator[None]:
         limit_s = self._track.config.queue_wait_s
         try:
             async with asyncio.timeout(limit_s):
-                await leg.until(stage)
+                yield
         except TimeoutError:
             raise Unavailable(f"the request waited {limit_s:g} s (queue_wait_s) for room on a worker") from None
 
@@ -204,10 +207,7 @@ class Relay:
         except WorkerLost as loss:
             singled_out = self._trial_ends_at is not None or loss.suspects == 1 or not max_retries
             if self.losses == max_retries and singled_out:
-                message = (
-                    f"the request lost its worker ({loss.worker}) once more than max_retries ({max_retries}) allows"
-                )
-                raise Unavailable(message) from None
+                raise Unavailable(f"{loss.worker} was lost, and max_retries ({max_retries}) is used up") from None
             if self.losses == loss.most_losses < max_retries:
                 self.losses += 1
             raise

@@ -33,9 +33,12 @@ class Job(Chain):
     owner: Any = None
     """Who is told what becomes of it."""
     lenders: list[pb.Lender] = field(default_factory=list)
+    """Those that it has yet to ask."""
     awaits_prefill: bool = False
     """Whether its next token will come from a context worker."""
     constraint: Constraint | None = None
+    asked: list[pb.Lender] = field(default_factory=list)
+    """The lenders of its latest fetch."""
     drafter: NgramDrafter = field(default_factory=NgramDrafter)
     state: State = State.WAITING
     computed: int = 0

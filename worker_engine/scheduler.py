@@ -209,14 +209,14 @@ class Scheduler:
         self._fetch(job, chosen.reach, chosen.on_host)
 
     def _fetch(self, job: Job, reach: int, on_host: list[int]) -> None:
-        lenders, job.lenders = job.lenders, []
+        job.asked, job.lenders = job.lenders, []
         if reach <= job.computed:
             self._settle(job)
             return
         job.state, held = State.FETCHING, job.computed // job.block_size
         targets = self.cache.lease(self.pool, job.blocks[held : job.blocks_for(reach)].tolist())
         from_host = self.cache.lease(self.cache.host, on_host)
-        self._fetches.append(Fetch(job, job.keys(held, reach), targets, reach - job.computed, from_host, lenders))
+        self._fetches.append(Fetch(job, job.keys(held, reach), targets, reach - job.computed, from_host, job.asked))
 
     def _settle(self, job: Job) -> None:
         """It has all that it was offered so far."""
@@ -251,6 +251,10 @@ class Scheduler:
 
     def _preempt(self, job: Job) -> None:
         self._release(job, State.WAITING)
+        # Its lenders may still have cached the full blocks that they lent.
+        job.lenders = [
+            pb.Lender(address=each.address, tokens=each.tokens - each.tokens % job.block_size) for each in job.asked
+        ]
         self._preemptions += 1
         insort(self._waiting, job, key=_queue_order)
 

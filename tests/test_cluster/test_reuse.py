@@ -104,6 +104,16 @@ def test_the_host_tier_restores_what_the_device_evicted_and_lends_it_too(tiny, b
         )
 
 
+def test_a_preempted_sequence_borrows_its_prompt_again(tiny):
+    with Cluster(tiny, generation={"kv_cache_config": {"max_tokens": 256}}) as cluster:
+        at_once(lambda seed: cluster.tokens(prompt_of(64, seed), max_tokens=190), range(6))
+        assert (
+            cluster.metric("baton_preemptions_total")
+            > 0
+            == cluster.metric("baton_prefill_tokens_total", role="generation")
+        )
+
+
 def test_with_tiny_pools_and_slow_copies_every_answer_equals_the_uncached_one(tiny, cluster, monkeypatch):
     prompts = [prompt_of(48, index % 9) + prompt_of(index % 30 + 1, index) for index in range(90)]
     expected = [cluster.tokens(prompt, cache_salt=str(index)) for index, prompt in enumerate(prompts)]

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from orchestrator import link
-from tests.cluster import Cluster, ProcessCluster, at_once, held, prompt_of, sent, wait_until
+from orchestrator import fleet, link
+from tests.cluster import Cluster, ProcessCluster, at_once, free_port, held, prompt_of, sent, wait_until
 from tests.test_orchestrator.test_guided import SCHEMA, as_schema
 from tests.test_orchestrator.test_tools import TOOLS
 from worker_engine import worker as worker_module
@@ -95,6 +95,24 @@ def test_a_stream_whose_worker_never_returns_ends_with_an_error(tiny):
         *chunks, last = finish()
         assert "waited 0.3 s" in last["error"]["message"]
         assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+
+
+def test_requests_that_share_a_prefix_share_one_deadline_in_an_outage(tiny):
+    with Cluster(tiny, worker_wait_s=0.5) as cluster:
+        cluster.remove("generation-0")
+        wait_until(lambda: not cluster.healthy())
+        # Half a second for each in turn would outlast the test's own time limit.
+        replies = at_once(lambda _: cluster.call("/v1/completions", {"prompt": [5] * 200}), range(700), threads=100)
+        assert {status for status, _ in replies} == {503}
+
+
+def test_a_new_orchestrator_is_healthy_once_all_workers_have_joined_or_have_had_time_to(tiny, monkeypatch):
+    with Cluster(tiny, context={"num_instances": 0}) as cluster:
+        monkeypatch.setattr(fleet, "GATHERING_S", 600)
+        cluster.run(cluster.fleet.enrol(link.Member("context-0", "context", f"127.0.0.1:{free_port()}")))
+        assert (cluster.healthy(), len(cluster.tokens("Hi"))) == (False, 16)
+        monkeypatch.setattr(fleet, "GATHERING_S", 0)
+        assert cluster.healthy()
 
 
 def test_without_a_context_worker_generation_workers_prefill_until_one_is_back(tiny, expected):
