@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that the light ones start at once."""
 
 import io
+import os
 import sys
 from enum import StrEnum
 from json import dumps
@@ -140,6 +141,7 @@ def _read(path: Path | None, **overrides: Any) -> Config:
 
 
 def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it remarks on every connection that closes.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model writes what it likes, whatever the locale.
     try:

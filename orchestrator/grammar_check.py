@@ -13,6 +13,7 @@ import sys
 import threading
 from asyncio.subprocess import PIPE, Process
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from baton.checkpoint import Checkpoint
 from baton.errors import BadRequest
@@ -29,18 +30,19 @@ class GrammarCheck:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = checkpoint.folder
         self._verdicts: dict[bytes, str] = {}
+        self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()  # So that twins compile once.
         self._children = asyncio.Semaphore(CHILDREN)
         self._idle: list[Process] = []
 
     async def __call__(self, source: str, param: str) -> None:
         """Raises unless the grammar is good. `param` is the request field that it came from."""
         digest = hashlib.sha256(source.encode()).digest()
-        if (verdict := self._verdicts.get(digest)) is None:
-            async with self._children:
-                if (verdict := self._verdicts.get(digest)) is None:
+        async with self._turns.setdefault(digest, asyncio.Lock()):
+            if (verdict := self._verdicts.get(digest)) is None:
+                async with self._children:
                     verdict = self._verdicts[digest] = await self._ask(source, param)
-            if len(self._verdicts) > REMEMBERED_VERDICTS:
-                del self._verdicts[next(iter(self._verdicts))]
+        if len(self._verdicts) > REMEMBERED_VERDICTS:
+            del self._verdicts[next(iter(self._verdicts))]
         if verdict:
             raise BadRequest(f"{param} cannot be enforced: {verdict}", param=param)
 
@@ -50,12 +52,8 @@ class GrammarCheck:
 
     async def _ask(self, source: str, param: str) -> str:
         self._idle = [child for child in self._idle if child.returncode is None]
-        command = sys.executable, "-P", "-m", __name__, str(self._folder)
-        child = (
-            self._idle.pop()
-            if (warm := bool(self._idle))
-            else await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
-        )
+        warm, command = bool(self._idle), (sys.executable, "-P", "-m", __name__, str(self._folder))
+        child = self._idle.pop() if warm else await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
         assert child.stdin and child.stdout
         try:
             if not warm:

@@ -201,6 +201,17 @@ class Cluster(Api):
     def remove(self, name):
         self.hosted.pop(name).close()
 
+    def gather_before_decoding(self, count):
+        """Makes so many sequences overlap: the first decode step waits until the generation worker has them all."""
+        engine = self.hosted["generation-0"].engine
+
+        def forward(chunks):
+            wait_until(lambda: engine._scheduler.load().waiting + engine._scheduler.load().running >= count)
+            del engine.runner.forward
+            return engine.runner.forward(chunks)
+
+        engine.runner.forward = forward
+
     def wait_until_ready(self):
         wait_until(lambda: all(self.workers()[name]["state"] == "ready" for name in self.hosted))
 

@@ -194,6 +194,7 @@ def test_a_step_that_raises_fails_only_the_request_that_caused_it(cluster, monke
 
 def test_metrics_count_each_token_once_through_hand_offs_and_preemptions(tiny):
     with Cluster(tiny, generation={"kv_cache_config": {"max_tokens": 256}}) as cluster:
+        cluster.gather_before_decoding(16)
         replies = at_once(
             lambda seed: cluster.complete(prompt_of(50, seed % 3), max_tokens=150, n=2, ignore_eos=True), range(8)
         )

@@ -106,6 +106,7 @@ def test_the_host_tier_restores_what_the_device_evicted_and_lends_it_too(tiny, b
 
 def test_a_preempted_sequence_borrows_its_prompt_again(tiny):
     with Cluster(tiny, generation={"kv_cache_config": {"max_tokens": 256}}) as cluster:
+        cluster.gather_before_decoding(6)
         at_once(lambda seed: cluster.tokens(prompt_of(64, seed), max_tokens=190), range(6))
         assert (
             cluster.metric("baton_preemptions_total")
@@ -257,8 +258,9 @@ def test_stripping_history_changes_no_answer_and_saves_bytes(tmp_path):
     answers, sent_bytes = [], []
     for strip in (False, True):
         with Cluster(
-            tmp_path, gen_strip_message_history=strip, generation={"kv_cache_config": {"max_tokens": 1984}}
+            tmp_path, gen_strip_message_history=strip, generation={"kv_cache_config": {"max_tokens": 1600}}
         ) as cluster:
+            cluster.gather_before_decoding(len(requests))
             replies = at_once(
                 lambda fields: cluster.chat(messages, max_tokens=250, return_token_ids=True, ignore_eos=True, **fields),
                 requests,

@@ -1,6 +1,5 @@
 import json
 import re
-import threading
 
 import jsonschema
 import psutil
@@ -13,7 +12,7 @@ from orchestrator.text.grammars import GrammarWriter
 from orchestrator.text.reasoning import Thinking
 from orchestrator.text.tokenizer import Tokenizer
 from tests import models
-from tests.cluster import Cluster, at_once, held, sent, wait_until
+from tests.cluster import Cluster, at_once, sent, wait_until
 
 SCHEMA = {
     "type": "object",
@@ -145,6 +144,13 @@ def test_a_bad_grammar_is_a_400_with_the_reason_and_harms_no_other_stream(cluste
     assert list(other)[-1]["usage"]["completion_tokens"] == 300
 
 
+def test_concurrent_requests_with_one_new_grammar_have_it_checked_once(cluster, monkeypatch):
+    asked, ask = [], grammar_check.GrammarCheck._ask
+    monkeypatch.setattr(grammar_check.GrammarCheck, "_ask", lambda *args: asked.append(args) or ask(*args))
+    assert at_once(lambda _: answer(cluster, {"type": "regex", "regex": "twins"}), range(8)) == ["twins"] * 8
+    assert len(asked) == 1
+
+
 def test_a_slow_compile_blocks_nothing_and_ends_with_its_request_or_its_budget(cluster, monkeypatch):
     def children():
         return [each for each in psutil.Process().children() if "orchestrator.grammar_check" in each.cmdline()]
@@ -181,18 +187,10 @@ def test_a_grammar_survives_preemption(tmp_path, pool_tokens, preempts):
         "scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"},
     }
     with Cluster(tmp_path, generation=generation) as cluster:
-        form, texts = {"type": "regex", "regex": "a{31}b{32}c{32}"}, []
-
-        def ask(prompt):
-            texts.append(cluster.complete(prompt, max_tokens=95, response_format=form)["choices"][0]["text"])
-
-        asking = threading.Thread(target=at_once, args=(ask, ["one", "two"]))
-        with held(cluster.hosted["generation-0"].engine.runner, "forward"):  # So that the two really overlap.
-            asking.start()
-            scheduler = cluster.hosted["generation-0"].engine._scheduler
-            wait_until(lambda: scheduler.load().waiting + scheduler.load().running == 2)
-        asking.join()
-        assert texts == ["a" * 31 + "b" * 32 + "c" * 32] * 2
+        cluster.gather_before_decoding(2)
+        fields = {"max_tokens": 95, "response_format": {"type": "regex", "regex": "a{31}b{32}c{32}"}}
+        replies = at_once(lambda prompt: cluster.complete(prompt, **fields), ["one", "two"])
+        assert [reply["choices"][0]["text"] for reply in replies] == ["a" * 31 + "b" * 32 + "c" * 32] * 2
         assert (cluster.metric("baton_preemptions_total") > 0) == preempts
 
 

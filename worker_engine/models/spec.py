@@ -66,11 +66,6 @@ class DecoderSpec:
         return repr(replace(self, max_seq_len=0))
 
     @property
-    def group_size(self) -> int:
-        """How many query heads share one KV head."""
-        return self.heads // self.kv_heads
-
-    @property
     def parameters(self) -> int:
         """Of the matrices, which are all that matter for sizing memory."""
         layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.mlp_size
