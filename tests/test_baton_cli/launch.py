@@ -45,7 +45,7 @@ class Launched(contextlib.AbstractContextManager):
 
     def processes(self):
         """Those alive that descend from it, orphans included."""
-        everyone = psutil.process_iter(["environ", "status"])
+        everyone = psutil.process_iter(["environ", "cmdline"])
         return [each for each in everyone if (each.info["environ"] or {}).get("BATON_TEST_LAUNCH") == self._mark]
 
     def wait_for(self, text):

@@ -71,7 +71,7 @@ def test_no_process_or_shared_memory_outlives_the_launcher(tiny, tmp_path, numbe
     before, port = set(Path("/dev/shm").iterdir()), free_port()
     with Launched(tmp_path / "log", "serve", tiny, "--port", port) as launch:
         launch.wait_for(moment)
-        wait_until(lambda: sum("WorkerActor" in " ".join(each.cmdline()) for each in launch.processes()) == 2)
+        wait_until(lambda: sum("WorkerActor" in str(each.info["cmdline"]) for each in launch.processes()) == 2)
         if moment == "curl":
             launch.api().chat("Hi", response_format={"type": "regex", "regex": "a"})
         (os.killpg if number == signal.SIGINT else os.kill)(launch.process.pid, number)

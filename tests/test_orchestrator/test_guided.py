@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import jsonschema
@@ -153,7 +154,8 @@ def test_concurrent_requests_with_one_new_grammar_have_it_checked_once(cluster, 
 
 def test_a_slow_compile_blocks_nothing_and_ends_with_its_request_or_its_budget(cluster, monkeypatch):
     def children():
-        return [each for each in psutil.Process().children() if "orchestrator.grammar_check" in each.cmdline()]
+        own = [each for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid()]
+        return [each for each in own if "orchestrator.grammar_check" in str(each.info["cmdline"])]
 
     def frozen_children(pattern):
         """A child that is stopped stands for one that is compiling, however fast the machine."""
