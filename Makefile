@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: run test lint stubs check-stubs
+.PHONY: run test test-models lint stubs check-stubs
 
 run: .venv/installed
 	$(BIN)/baton serve $(MODEL)
@@ -11,6 +11,10 @@ run: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m tests.models
 	tests/sealed $(BIN)/pytest
+
+test-models: .venv/installed
+	$(BIN)/python -m tests.models
+	tests/sealed $(BIN)/pytest -m real_models
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -2,7 +2,7 @@
 
 from baton import worker_pb2 as pb
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 TOKEN_HEADER = "baton-token"
 HOST_TRANSPORT = "host"
 

@@ -99,7 +99,6 @@ def _refuse_unimplemented(config: Config) -> None:
     """`baton check` knows these settings, but they cannot be served."""
     for setting, is_set in {
         "device: simulated": config.device == "simulated",
-        "gather_generation_logits": config.gather_generation_logits,
         "num_orchestrators above 1": config.num_orchestrators > 1,
         "tensor_parallel_size above 1": any(config.servers(role).tensor_parallel_size > 1 for role in ROLES),
     }.items():

@@ -12,6 +12,7 @@ from orchestrator.choice import Choice, Delta
 from orchestrator.intake import Question
 from orchestrator.materialization import Materialization
 from orchestrator.relay import Relay, Track
+from orchestrator.routers import Pin
 
 
 class Usage(NamedTuple):
@@ -25,11 +26,14 @@ class Answer:
         self.records = question.records
         self.tokenizer = question.reading.tokenizer
         self.choices: list[Choice] = []
+        self._pin = Pin()
         for prompt, record in zip(question.prompts, self.records, strict=True):
             conversation = root_key(record.cache_salt) + (question.conversation.encode() or prompt.opening())
             for place in range(len(record.sequences)):
                 chain = Chain(record, question.block_size, place=place, hashed=list(prompt.keys))
-                relay = Relay(track, chain, prompt, conversation, functools.partial(self._wake, len(self.choices)))
+                relay = Relay(
+                    track, chain, prompt, conversation, self._pin, functools.partial(self._wake, len(self.choices))
+                )
                 self.choices.append(Choice(len(self.choices), relay, question.reading))
         self._track = track
         self.arrived_s, self.accepted_s = arrived_s, time.monotonic()

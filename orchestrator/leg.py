@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from baton import worker_pb2 as pb
 from baton.chain import Chain
+from baton.errors import ApiError, BadRequest
 
 
 class Traveller(Protocol):
@@ -25,6 +26,8 @@ class Traveller(Protocol):
 class WorkerLost(Exception):
     """The worker died, froze or was cut off. If a request did it, it is among those with the most losses."""
 
+    reason = "worker_lost"
+
     def __init__(self, worker: str, legs: Iterable["Leg"]) -> None:
         super().__init__(worker)
         losses = [leg.traveller.losses for leg in legs if not leg.over]
@@ -33,9 +36,18 @@ class WorkerLost(Exception):
         self.suspects = losses.count(self.most_losses)
 
 
+class Moved(Exception):
+    """The sequence must go on elsewhere, through nobody's fault. `reason` is a metric's label."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
 @dataclass(eq=False)
 class Leg:
     id: int
+    worker: str
     traveller: Traveller
     prefill_tokens: int
     """What the worker is thought to have left to compute before the leg's first token."""
@@ -52,3 +64,38 @@ class Leg:
                 raise self.error
             self.changed.clear()
             await self.changed.wait()
+
+
+def deliver(report: pb.Report, legs: dict[int, Leg]) -> None:
+    """Tells each leg what the report says of it, and removes those that the worker has let go of."""
+    for leg_id in report.reserved:
+        if leg := legs.get(leg_id):
+            leg.admitted = True
+            leg.changed.set()
+    for started in report.started:
+        if leg := legs.get(started.leg):
+            leg.admitted = leg.started = True
+            leg.traveller.on_start(started)
+            leg.changed.set()
+    for leg_id, computed in report.progress.items():
+        if leg := legs.get(leg_id):
+            leg.prefill_tokens = leg.traveller.chain.known - computed
+            leg.traveller.on_progress(computed)
+    scores = {entry.leg: entry.scores for entry in report.scores}
+    for leg_id, token in zip(report.token_legs, report.tokens, strict=True):
+        if leg := legs.get(leg_id):
+            leg.prefill_tokens = 0
+            leg.traveller.on_token(token, scores.pop(leg_id, ()))
+            if leg.traveller.chain.sequence.finish_reason:
+                del legs[leg_id]
+                leg.over = True
+                leg.changed.set()
+    for leg_id in report.parked:
+        if leg := legs.get(leg_id):
+            leg.over = True
+            leg.changed.set()
+    for failure in report.failures:
+        if leg := legs.pop(failure.leg, None):
+            kind = BadRequest if failure.bad_request else ApiError
+            leg.error = kind(f"{leg.worker} failed the request: {failure.message}")
+            leg.changed.set()

@@ -13,11 +13,10 @@ import grpc
 from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 from baton.config.schema import RoleName
-from baton.errors import ApiError, BadRequest
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, TOKEN_HEADER, WORKER_SILENCE_S
 from baton.worker_pb2_grpc import WorkerStub
 from orchestrator.hindsight import Hindsight
-from orchestrator.leg import Leg, Traveller, WorkerLost
+from orchestrator.leg import Leg, Traveller, WorkerLost, deliver
 from orchestrator.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -68,7 +67,7 @@ class Link:
     @contextlib.contextmanager
     def leg(self, traveller: Traveller, resume: pb.Resume, prefill_tokens: int) -> Iterator[Leg]:
         """Resumes a sequence on this worker. On leaving, the worker holds nothing for it."""
-        leg = Leg(next(self._ids), traveller, prefill_tokens)
+        leg = Leg(next(self._ids), self.name, traveller, prefill_tokens)
         self.legs[leg.id] = leg
         resume.leg = leg.id
         self._orders.resumes.append(resume)
@@ -161,7 +160,9 @@ class Link:
     def _receive(self, report: pb.Report) -> None:
         self._metrics.count_work(self.name, self.role, self.load, report.load)
         self.load = report.load
-        self._receive_legs(report)
+        for started in report.started:
+            self._metrics.count_transfers(started)
+        deliver(report, self.legs)
         if report.HasField("cache"):
             self.keys.update(report.cache.stored)
             self.keys.difference_update(report.cache.evicted, report.cache.truncated)
@@ -169,40 +170,6 @@ class Link:
         for truncation, blocks in report.freed.items():
             if not (freed := self._truncations.pop(truncation)).done():
                 freed.set_result(blocks)
-
-    def _receive_legs(self, report: pb.Report) -> None:
-        for leg_id in report.reserved:
-            if leg := self.legs.get(leg_id):
-                leg.admitted = True
-                leg.changed.set()
-        for started in report.started:
-            self._metrics.count_transfers(started)
-            if leg := self.legs.get(started.leg):
-                leg.admitted = leg.started = True
-                leg.traveller.on_start(started)
-                leg.changed.set()
-        for leg_id, computed in report.progress.items():
-            if leg := self.legs.get(leg_id):
-                leg.prefill_tokens = leg.traveller.chain.known - computed
-                leg.traveller.on_progress(computed)
-        scores = {entry.leg: entry.scores for entry in report.scores}
-        for leg_id, token in zip(report.token_legs, report.tokens, strict=True):
-            if leg := self.legs.get(leg_id):
-                leg.prefill_tokens = 0
-                leg.traveller.on_token(token, scores.pop(leg_id, ()))
-                if leg.traveller.chain.sequence.finish_reason:
-                    del self.legs[leg_id]
-                    leg.over = True
-                    leg.changed.set()
-        for leg_id in report.parked:
-            if leg := self.legs.get(leg_id):
-                leg.over = True
-                leg.changed.set()
-        for failure in report.failures:
-            if leg := self.legs.pop(failure.leg, None):
-                kind = BadRequest if failure.bad_request else ApiError
-                leg.error = kind(f"{self.name} failed the request: {failure.message}")
-                leg.changed.set()
 
     def _lose_state(self) -> None:
         if self.state == "ready":

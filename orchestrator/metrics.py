@@ -48,7 +48,8 @@ class Metrics:
             self.requests.labels(outcome)
         for source in ("device", "host", "peer"):
             self.cached_tokens.labels(source)
-        self.resumes.labels("worker_lost")
+        for reason in ("worker_lost", "handed_back"):
+            self.resumes.labels(reason)
 
     def count_work(self, worker: str, role: str, before: pb.Load, now: pb.Load) -> None:
         if now.prefill_tokens > before.prefill_tokens:

@@ -16,12 +16,12 @@ from baton.config.schema import Config
 from baton.errors import Unavailable
 from orchestrator.claims import Claim, Claims
 from orchestrator.fleet import Fleet
-from orchestrator.leg import Leg, WorkerLost
+from orchestrator.leg import Leg, Moved, WorkerLost
 from orchestrator.link import Link
 from orchestrator.materialization import Materialization, Outlook
 from orchestrator.metrics import Metrics
 from orchestrator.prompts import Prompt
-from orchestrator.routers import Fare
+from orchestrator.routers import Fare, Pin
 
 TRIAL_TOKENS = 2
 """One from a worker of each role. A request that kills workers resumes where it killed the last, and does it again."""
@@ -42,7 +42,7 @@ class Track:
 
 class Relay:
     def __init__(
-        self, track: Track, chain: Chain, prompt: Prompt, conversation: bytes, notify: Callable[[], None]
+        self, track: Track, chain: Chain, prompt: Prompt, conversation: bytes, pin: Pin, notify: Callable[[], None]
     ) -> None:
         self.chain = chain
         self.record, self.sequence = chain.record, chain.sequence
@@ -60,6 +60,7 @@ class Relay:
         self._track = track
         self._prompt = prompt
         self._conversation = conversation
+        self._pin = pin
         self._notify = notify
         self._outlook = Outlook(0, 0, reuses_blocks=True)
         self._claim: Claim | None = None
@@ -72,9 +73,9 @@ class Relay:
             try:
                 async with self._on_trial_if_last_try():
                     await self._attempt()
-            except WorkerLost:
+            except (WorkerLost, Moved) as cause:
                 self.resumes += 1
-                self._track.metrics.resumes.labels("worker_lost").inc()
+                self._track.metrics.resumes.labels(cause.reason).inc()
 
     def on_start(self, started: pb.Started) -> None:
         self.ends_s.setdefault("hand_off" if self.sequence.tokens else "queue", time.monotonic() - started.age_s)
@@ -105,7 +106,7 @@ class Relay:
         self._notify()
 
     async def _attempt(self) -> None:
-        fare = Fare(self.chain.reusable_keys(), self._conversation)
+        fare = Fare(self.chain.reusable_keys(), self._conversation, self._pin)
         async with self._queueing():
             self._claim, self._offer = await self._stake_claim(fare), None
         with self._track.claims.hold(self._claim):

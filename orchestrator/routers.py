@@ -2,6 +2,7 @@
 
 import itertools
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.block_keys import BlockKey
@@ -17,11 +18,19 @@ MAX_GENERATION_AFFINITY = 2.5 * LEG_TOKENS
 REMEMBERED_CONVERSATIONS = 100_000
 
 
+@dataclass(eq=False)
+class Pin:
+    """The weights that an answer comes from. All its sequences share one."""
+
+    weights_revision: str = ""
+
+
 class Fare(NamedTuple):
     """What a router knows of a sequence."""
 
     keys: list[BlockKey]
     conversation: bytes
+    pin: Pin
 
 
 class Router(Protocol):

@@ -1,6 +1,7 @@
 """A model on its device, with its pool: loads it, sizes it, and runs chunks through it."""
 
 import hashlib
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,15 @@ from baton.checkpoint import Checkpoint
 from baton.config.schema import Config, Dtype, KvCacheConfig, ServerConfig
 from baton.errors import ConfigError
 from baton.protocol import PROTOCOL_VERSION
+from baton.record import Record
 from kvtransfer.memory import Range, allocate, merge
 from worker_engine.batch import Chunk
+from worker_engine.job import Job
 from worker_engine.models.decoder import Decoder
 from worker_engine.models.spec import DecoderSpec
 from worker_engine.models.weights import DummyWeights, StoredWeights, Weights
 from worker_engine.ops.interface import Ops, Sizes, Step
+from worker_engine.scheduler import Limits
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CPU_POOL_TOKENS = 65_536
@@ -55,6 +59,17 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk]) -> torch.Tensor:
         return self._forward(Step.of(chunks, self.ops.sizes.block_size))
+
+    def limits(self, max_draft_len: int) -> Limits:
+        ops = self.ops
+        return Limits(ops.sizes.max_batch_size, ops.step_tokens, ops.spec.max_seq_len, max_draft_len, ops.free_tokens)
+
+    def warm_up(self) -> None:
+        """Compiles or loads the kernels, so that the first request does not wait for them."""
+        job = Job(Record([0], pb.Sampling()), self.fingerprint.tokens_per_block)
+        for count in (1, min(2, job.block_size, self.ops.step_tokens)):
+            self.forward([Chunk(job, [0] * count, 0, array("i", [0]), 1)])
+        self.ops.rest()
 
     def ranges(self, sources: list[int], targets: list[int]) -> list[Range]:
         """The bytes to copy, to move each source block to its target."""

@@ -7,7 +7,6 @@ import secrets
 import socket
 import threading
 import time
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -18,19 +17,16 @@ from baton.config.schema import Config
 from baton.errors import BatonError
 from baton.grammar import GrammarCompiler
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, join_address
-from baton.record import Record
 from baton.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvtransfer.transports import Transports
-from worker_engine.batch import Chunk
 from worker_engine.cache import Cache
 from worker_engine.copier import Copier
 from worker_engine.engine import Engine
-from worker_engine.job import Job
 from worker_engine.loans import Loans
 from worker_engine.pool import BlockPool
 from worker_engine.role import Role
 from worker_engine.runner import Runner
-from worker_engine.scheduler import Limits, Scheduler
+from worker_engine.scheduler import Scheduler
 from worker_engine.service import WorkerService
 
 log = logging.getLogger(__name__)
@@ -57,10 +53,10 @@ class Worker:
         runner = Runner(config, servers, checkpoint, gpu_share)
         grammars = GrammarCompiler(checkpoint)
         grammars.warm_up()
-        _warm_up(runner)
+        runner.warm_up()
         pool = BlockPool(runner.blocks, reuse=servers.kv_cache_config.enable_block_reuse)
-        ops, drafts = runner.ops, 0 if role.hands_off else config.generation_servers.speculative_config.max_draft_len
-        limits = Limits(servers.max_batch_size, ops.step_tokens, ops.spec.max_seq_len, drafts, ops.free_tokens)
+        drafts = 0 if role.hands_off else config.generation_servers.speculative_config.max_draft_len
+        limits = runner.limits(drafts)
         self.engine = Engine(Scheduler(Cache(pool, runner.host_blocks), role, limits), runner)
         self._transports = Transports(host, token, tcp_only=servers.cache_transceiver_config.backend == "TCP")
         self._loans = Loans(self.engine, self._transports, token)
@@ -112,11 +108,3 @@ class Worker:
             self._service.stuck = blocked_s >= BLOCKED_S or overdue
             self._service.drop_silent_sessions()
             self._transports.unmap_dead_peers()
-
-
-def _warm_up(runner: Runner) -> None:
-    """Compiles or loads the kernels, so that the first request does not wait for them."""
-    job = Job(Record([0], pb.Sampling()), runner.fingerprint.tokens_per_block)
-    for count in (1, min(2, job.block_size, runner.ops.step_tokens)):
-        runner.forward([Chunk(job, [0] * count, 0, array("i", [0]), 1)])
-    runner.ops.rest()

@@ -146,6 +146,7 @@ class Config(Section):
     load_format: Annotated[LoadFormat, _any_case(LoadFormat)] = "auto"
     gen_strip_message_history: bool = False
     gather_generation_logits: bool = False
+    allowed_media_domains: Annotated[list[str], BeforeValidator(_listed)] = []
     schedule_style: Annotated[ScheduleStyle, _any_case(ScheduleStyle)] = "context_first"
     conditional_disagg_config: ConditionalDisaggConfig | None = None
     max_retries: Count = 2

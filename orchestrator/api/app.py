@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from baton import __version__
 from baton.errors import ApiError, QueueFull
 from orchestrator import truncation
-from orchestrator.api import messages, openai, responses, tokens
+from orchestrator.api import generating, messages, tokens
 from orchestrator.api.access import Access, Level
 from orchestrator.api.inference import Inference, unknown_model
 from orchestrator.api.wire import MAX_BODY_BYTES, json_response, openai_error
@@ -29,10 +29,7 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 def create_app(inference: Inference, access: Access) -> web.Application:
     routes = Routes(inference)
     table: list[tuple[str, str, Level, Handler]] = [
-        ("POST", "/v1/chat/completions", Level.API, functools.partial(inference.serve, openai.Chat)),
-        ("POST", "/v1/completions", Level.API, functools.partial(inference.serve, openai.Completion)),
-        ("POST", "/v1/responses", Level.API, functools.partial(inference.serve, responses.Response)),
-        ("POST", "/v1/messages", Level.API, functools.partial(inference.serve, messages.Messages)),
+        *(("POST", path, Level.API, handler) for path, handler in generating.handlers(inference).items()),
         ("POST", "/v1/messages/count_tokens", Level.API, routes.count_tokens),
         ("POST", "/tokenize", Level.API, routes.tokenize),
         ("POST", "/detokenize", Level.API, routes.detokenize),
