@@ -1,10 +1,12 @@
-"""A block's key is a SHA-256 chain over its salt and every token up to its end, so equal keys mean equal KV."""
+"""A block's key is a SHA-256 chain over its salt and the tokens and media up to its end: equal keys, equal KV."""
 
 from array import array
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from itertools import takewhile
 from operator import eq
+
+from baton import worker_pb2 as pb
 
 BlockKey = bytes
 
@@ -22,6 +24,11 @@ def block_keys(parent: BlockKey, tokens: Sequence[int], block_size: int) -> list
         parent = sha256(parent + data[end - block_bytes : end]).digest()
         keys.append(parent)
     return keys
+
+
+def with_medium(parent: BlockKey, medium: pb.Medium) -> BlockKey:
+    """What a block chains from, in place of `parent`, if some of its tokens stand for this medium."""
+    return sha256(b"medium" + parent + medium.digest + array("I", [medium.part, medium.start]).tobytes()).digest()
 
 
 def count_shared(first: Iterable[object], second: Iterable[object]) -> int:

@@ -20,6 +20,8 @@ DESCRIPTION_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "*.jinja",
 ]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
@@ -67,7 +69,7 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config["vocab_size"])
+        return int(self.config.get("text_config", self.config)["vocab_size"])
 
     @cached_property
     def eos_tokens(self) -> list[int]:

@@ -1,7 +1,9 @@
 """Grammars, compiled by llguidance. The orchestrator compiles one to check it, and each worker to enforce it."""
 
 import contextlib
+import copy
 import functools
+from typing import Self
 
 import orjson
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -23,17 +25,22 @@ class Grammar:
     def __init__(self, start: LLMatcher, eos_tokens: list[int]) -> None:
         self._start = start
         self._eos_tokens = eos_tokens
-        self._matcher, self._consumed, self._ended = start.deep_copy(), 0, False
+        self._matcher, self._consumed, self._ended = start.deep_copy(), list[int](), False
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher, twin._consumed = self._matcher.deep_copy(), self._consumed.copy()
+        return twin
 
     def allowed(self, tokens: list[int]) -> bytes:
         """A bit for each token that may follow `tokens`."""
-        if len(tokens) < self._consumed:  # A step that had drawn ahead is being run again.
-            self._matcher, self._consumed, self._ended = self._start.deep_copy(), 0, False
-        for token in tokens[self._consumed :]:
+        if tokens[: len(self._consumed)] != self._consumed:  # It had drawn ahead, or was following another beam.
+            self._matcher, self._consumed, self._ended = self._start.deep_copy(), [], False
+        for token in tokens[len(self._consumed) :]:
             self._ended = self._ended or token in self._eos_tokens  # Only `ignore_eos` goes on from there.
             if not self._ended:
                 self._matcher.consume_token(token)
-        self._consumed = len(tokens)
+            self._consumed.append(token)
         mask = self._matcher.compute_bitmask()
         _raise_error_of(self._matcher)
         return sum(1 << token for token in set(self._eos_tokens)).to_bytes(len(mask), "little") if self._ended else mask

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -6,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Record(_message.Message):
-    __slots__ = ("prompt", "sampling", "sequences", "grammar", "cache_salt", "priority", "arrived_s")
+    __slots__ = ("prompt", "sampling", "sequences", "grammar", "cache_salt", "priority", "arrived_s", "media", "finished")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -14,6 +15,8 @@ class Record(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     ARRIVED_S_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
@@ -21,18 +24,34 @@ class Record(_message.Message):
     cache_salt: str
     priority: int
     arrived_s: float
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., grammar: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., arrived_s: _Optional[float] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Medium]
+    finished: _containers.RepeatedCompositeFieldContainer[Sequence]
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., grammar: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., arrived_s: _Optional[float] = ..., media: _Optional[_Iterable[_Union[Medium, _Mapping]]] = ..., finished: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ...) -> None: ...
+
+class Medium(_message.Message):
+    __slots__ = ("digest", "part", "start", "stop")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    part: int
+    start: int
+    stop: int
+    def __init__(self, digest: _Optional[bytes] = ..., part: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class Sequence(_message.Message):
-    __slots__ = ("index", "tokens")
+    __slots__ = ("index", "tokens", "logprob")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
     index: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, index: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    logprob: float
+    def __init__(self, index: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "max_tokens", "min_tokens", "stop_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "prompt_logprobs")
+    __slots__ = ("seed", "temperature", "top_k", "top_p", "min_p", "max_tokens", "min_tokens", "stop_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "scored_from", "watched_tokens", "returns_logits", "beams", "speech")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,7 +72,11 @@ class Sampling(_message.Message):
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FROM_FIELD_NUMBER: _ClassVar[int]
+    WATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    BEAMS_FIELD_NUMBER: _ClassVar[int]
+    SPEECH_FIELD_NUMBER: _ClassVar[int]
     seed: int
     temperature: float
     top_k: int
@@ -67,8 +90,52 @@ class Sampling(_message.Message):
     repetition_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
     top_logprobs: int
-    prompt_logprobs: bool
-    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: bool = ...) -> None: ...
+    scored_from: int
+    watched_tokens: _containers.RepeatedScalarFieldContainer[int]
+    returns_logits: bool
+    beams: BeamSearch
+    speech: SpeechRules
+    def __init__(self, seed: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ..., scored_from: _Optional[int] = ..., watched_tokens: _Optional[_Iterable[int]] = ..., returns_logits: bool = ..., beams: _Optional[_Union[BeamSearch, _Mapping]] = ..., speech: _Optional[_Union[SpeechRules, _Mapping]] = ...) -> None: ...
+
+class BeamSearch(_message.Message):
+    __slots__ = ("width", "length_penalty", "stopping")
+    class Stopping(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NO_BETTER_NOW: _ClassVar[BeamSearch.Stopping]
+        ENOUGH_FINISHED: _ClassVar[BeamSearch.Stopping]
+        NO_BETTER_EVER: _ClassVar[BeamSearch.Stopping]
+    NO_BETTER_NOW: BeamSearch.Stopping
+    ENOUGH_FINISHED: BeamSearch.Stopping
+    NO_BETTER_EVER: BeamSearch.Stopping
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    length_penalty: float
+    stopping: BeamSearch.Stopping
+    def __init__(self, width: _Optional[int] = ..., length_penalty: _Optional[float] = ..., stopping: _Optional[_Union[BeamSearch.Stopping, str]] = ...) -> None: ...
+
+class SpeechRules(_message.Message):
+    __slots__ = ("suppressed", "suppressed_first", "end_of_text", "first_timestamp")
+    SUPPRESSED_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_FIRST_FIELD_NUMBER: _ClassVar[int]
+    END_OF_TEXT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
+    suppressed: _containers.RepeatedScalarFieldContainer[int]
+    suppressed_first: _containers.RepeatedScalarFieldContainer[int]
+    end_of_text: int
+    first_timestamp: int
+    def __init__(self, suppressed: _Optional[_Iterable[int]] = ..., suppressed_first: _Optional[_Iterable[int]] = ..., end_of_text: _Optional[int] = ..., first_timestamp: _Optional[int] = ...) -> None: ...
+
+class Moves(_message.Message):
+    __slots__ = ("parents", "tokens", "logprobs")
+    PARENTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    parents: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, parents: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Orders(_message.Message):
     __slots__ = ("resumes", "offers", "cancels", "truncations")
@@ -96,15 +163,33 @@ class Resume(_message.Message):
     history: bytes
     def __init__(self, leg: _Optional[int] = ..., record: _Optional[_Union[Record, _Mapping]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ..., reserve: bool = ..., history: _Optional[bytes] = ...) -> None: ...
 
+class History(_message.Message):
+    __slots__ = ("conversation", "files")
+    CONVERSATION_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    conversation: bytes
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    def __init__(self, conversation: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ...) -> None: ...
+
+class File(_message.Message):
+    __slots__ = ("digest", "data")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
+
 class Offer(_message.Message):
-    __slots__ = ("leg", "lender", "token")
+    __slots__ = ("leg", "lender", "token", "moves")
     LEG_FIELD_NUMBER: _ClassVar[int]
     LENDER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     leg: int
     lender: Lender
     token: int
-    def __init__(self, leg: _Optional[int] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., token: _Optional[int] = ...) -> None: ...
+    moves: Moves
+    def __init__(self, leg: _Optional[int] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., token: _Optional[int] = ..., moves: _Optional[_Union[Moves, _Mapping]] = ...) -> None: ...
 
 class Truncation(_message.Message):
     __slots__ = ("id", "cuts")
@@ -133,7 +218,7 @@ class Lender(_message.Message):
     def __init__(self, address: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed")
+    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed", "moves")
     class ProgressEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +233,13 @@ class Report(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class MovesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Moves
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Moves, _Mapping]] = ...) -> None: ...
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +252,7 @@ class Report(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load: Load
     started: _containers.RepeatedCompositeFieldContainer[Started]
@@ -172,7 +265,8 @@ class Report(_message.Message):
     progress: _containers.ScalarMap[int, int]
     cache: CacheEvents
     freed: _containers.ScalarMap[int, int]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., freed: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    moves: _containers.MessageMap[int, Moves]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., freed: _Optional[_Mapping[int, int]] = ..., moves: _Optional[_Mapping[int, Moves]] = ...) -> None: ...
 
 class CacheEvents(_message.Message):
     __slots__ = ("stored", "evicted", "truncated")
@@ -285,24 +379,34 @@ class Scores(_message.Message):
     def __init__(self, leg: _Optional[int] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("logprob", "top_tokens", "top_logprobs")
+    __slots__ = ("logprob", "top_tokens", "top_logprobs", "logits")
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
     logprob: float
     top_tokens: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    logits: bytes
+    def __init__(self, logprob: _Optional[float] = ..., top_tokens: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., logits: _Optional[bytes] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("leg", "message", "bad_request")
+    __slots__ = ("leg", "message", "kind")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        INTERNAL: _ClassVar[Failure.Kind]
+        BAD_REQUEST: _ClassVar[Failure.Kind]
+        HANDED_BACK: _ClassVar[Failure.Kind]
+    INTERNAL: Failure.Kind
+    BAD_REQUEST: Failure.Kind
+    HANDED_BACK: Failure.Kind
     LEG_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    BAD_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     leg: int
     message: str
-    bad_request: bool
-    def __init__(self, leg: _Optional[int] = ..., message: _Optional[str] = ..., bad_request: bool = ...) -> None: ...
+    kind: Failure.Kind
+    def __init__(self, leg: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("fingerprint", "keys")

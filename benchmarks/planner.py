@@ -9,9 +9,10 @@ from baton.record import Record
 from gen_worker.role import GenerationRole
 from worker_engine.batch import Sample, StepReport
 from worker_engine.cache import Cache
+from worker_engine.chunking import Limits
 from worker_engine.job import Job
 from worker_engine.pool import BlockPool
-from worker_engine.scheduler import Limits, Scheduler
+from worker_engine.scheduler import Scheduler
 
 BLOCK_SIZE, HISTORY_TOKENS = 16, 130_000
 

@@ -2,7 +2,7 @@
 
 from baton.config.schema import RoleName
 from worker_engine.job import Job
-from worker_engine.role import fill
+from worker_engine.role import count_rows, fill
 
 OLDEST_SHARE = 1 / 4
 
@@ -15,13 +15,14 @@ class ContextRole:
         return job.needs_room_for
 
     def victim(self, running: list[Job]) -> Job | None:
-        """A job here has all its blocks from the start."""
+        """A job here has all its blocks set aside from the start."""
         return None
 
     def share_out(self, runnable: list[Job], budget_tokens: int) -> dict[Job, int]:
         oldest = min(runnable, key=lambda job: job.record.arrived_s)
         queue = sorted(runnable, key=lambda job: (job.record.priority, job.pending, job.record.arrived_s))
-        assured = min(oldest.pending, int(budget_tokens * OLDEST_SHARE) or 1)
+        beams = len(oldest.tables)
+        assured = min(oldest.pending * beams, max(int(budget_tokens * OLDEST_SHARE), beams))
         place = queue.index(oldest)
         shares = dict(fill(queue[:place], budget_tokens - assured))
-        return shares | dict(fill(queue[place:], budget_tokens - sum(shares.values())))
+        return shares | dict(fill(queue[place:], budget_tokens - count_rows(shares)))

@@ -2,7 +2,7 @@
 
 from baton.config.schema import CapacityPolicy, RoleName
 from worker_engine.job import Job
-from worker_engine.role import fill
+from worker_engine.role import count_rows, fill
 
 PREFILL_SHARE_BESIDE_DECODES = 1 / 4
 
@@ -25,5 +25,6 @@ class GenerationRole:
     def share_out(self, runnable: list[Job], budget_tokens: int) -> dict[Job, int]:
         shares = dict(fill((job for job in runnable if job.pending == 1), budget_tokens))
         if shares:
-            budget_tokens = min(budget_tokens - len(shares), int(budget_tokens * PREFILL_SHARE_BESIDE_DECODES) or 1)
+            share = max(int(budget_tokens * PREFILL_SHARE_BESIDE_DECODES), *(len(job.tables) for job in runnable))
+            budget_tokens = min(budget_tokens - count_rows(shares), share)
         return shares | dict(fill((job for job in runnable if job not in shares), budget_tokens))

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from baton import worker_pb2 as pb
+from baton.record import Sequence
 from orchestrator.relay import Relay
 from orchestrator.text.markers import MarkerScanner
-from orchestrator.text.parts import Call, Parser, Part, Reasoning
+from orchestrator.text.parts import Call, Parser, Part, PlainText, Reasoning
 from orchestrator.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -19,14 +20,14 @@ class Reading:
     """How a request wants its tokens read."""
 
     tokenizer: Tokenizer
-    parser: Callable[[], Parser]
-    stop: list[str]
-    include_stop: bool
-    skip_special_tokens: bool
-    shown: Mapping[int, str]
+    parser: Callable[[], Parser] = PlainText
+    stop: list[str] = field(default_factory=list)
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    shown: Mapping[int, str] = field(default_factory=dict)
     """Special tokens that are part of a format, and so are never skipped."""
-    continues_prompt: bool
-    silent: bool
+    continues_prompt: bool = False
+    silent: bool = False
     """For `max_tokens: 0`: the one token that was drawn is dropped."""
 
 
@@ -38,7 +39,7 @@ class Delta:
     parts: list[Part] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scores: list[pb.Score] = field(default_factory=list)
-    """One for each token, if logprobs were asked for."""
+    """One for each token, if logprobs or logits were asked for."""
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None
 
@@ -50,9 +51,10 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, index: int, relay: Relay, reading: Reading) -> None:
+    def __init__(self, index: int, relay: Relay, place: int, reading: Reading) -> None:
         self.index = index
         self.relay = relay
+        self._place = place
         self.tokens_read = self.reasoning_tokens = 0
         self._reading = reading
         context = relay.record.prompt if reading.continues_prompt else []
@@ -63,12 +65,20 @@ class Choice:
         self._called = False
 
     @property
+    def exists(self) -> bool:
+        """A beam search can find fewer answers than were asked for, if a grammar allows no more."""
+        return self._place < len(self.relay.record.sequences)
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.relay.record.sequences[self._place]
+
+    @property
     def prompt_scores(self) -> list[pb.Score]:
-        record = self.relay.record
-        return self.relay.scores[: len(record.prompt) - 1] if record.sampling.prompt_logprobs else []
+        return self.sequence.scores[: -len(self.sequence.tokens)]
 
     def read(self) -> Delta:
-        sequence, delta = self.relay.sequence, Delta(self.index)
+        sequence, delta = self.sequence, Delta(self.index)
         if self._reading.silent:
             delta.finish_reason = "length"
             return delta
@@ -86,7 +96,7 @@ class Choice:
             delta.parts += self._parser.feed(rest if self._stops.found else rest + self._stops.held)
 
         delta.tokens = sequence.tokens[first : self.tokens_read]
-        if scores := self.relay.scores:
+        if scores := sequence.scores:
             delta.scores = scores[first - len(sequence.tokens) :][: len(delta.tokens)]
         self._called = self._called or Call in map(type, delta.parts)
         if reason := "stop" if self._stops.found else sequence.finish_reason:

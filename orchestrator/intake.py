@@ -1,18 +1,16 @@
 """The door: a request becomes records here, or is refused. Nothing after it checks input again."""
 
-import secrets
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
 from baton.errors import BadRequest
-from baton.record import Record, Sequence
+from baton.record import Record
+from orchestrator.audio.speech import Speech
 from orchestrator.choice import Reading
 from orchestrator.fleet import Capacity
 from orchestrator.prompts import Prompt, Prompts
+from orchestrator.records import Records
 from orchestrator.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, ResponseFormat
 from orchestrator.text import reasoning
 from orchestrator.text.grammars import Calls, GrammarWriter
@@ -20,7 +18,6 @@ from orchestrator.text.parts import Parser, PlainText
 from orchestrator.text.reasoning import ReasoningParser, Thinking
 from orchestrator.text.tool_calls import ToolCallParser
 
-GREEDY_BELOW = 1e-5
 DEFAULT_COMPLETION_TOKENS = 16
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -30,6 +27,8 @@ class Question:
     prompts: list[Prompt]
     records: list[Record]
     """One for each prompt."""
+    n: int
+    """How many choices each has."""
     conversation: str
     """The client's own name for the conversation, if it gave one."""
     block_size: int
@@ -40,16 +39,17 @@ class Question:
 class Intake:
     def __init__(self, checkpoint: Checkpoint, prompts: Prompts) -> None:
         self._prompts = prompts
-        self._eos_tokens = checkpoint.eos_tokens
-        self._defaults = checkpoint.generation_config
+        self.records = Records(checkpoint, prompts)
+        self.speech = Speech.of(checkpoint, prompts.tokenizer)
 
     def chat(self, request: ChatRequest, capacity: Capacity, *, trim_max_tokens: bool = False) -> Question:
         """`trim_max_tokens` is for APIs whose clients must name a maximum without knowing the model."""
+        self._refuse_text_to_whisper()
         if request.top_logprobs and not request.logprobs:
             raise BadRequest("top_logprobs needs logprobs: true", param="top_logprobs")
         prompt = self._prompts.of_conversation(request, capacity.prompt, capacity.block_size)
         max_tokens = request.max_completion_tokens or request.max_tokens
-        record = self._record(request, prompt.tokens, "messages", max_tokens, capacity, trim_max_tokens)
+        record = self.records.open(request, prompt, "messages", capacity, max_tokens, trim=trim_max_tokens)
         if request.logprobs:
             record.sampling.top_logprobs = request.top_logprobs
 
@@ -70,16 +70,11 @@ class Intake:
             return rest if thinking is Thinking.NEVER else ReasoningParser(thinking, rest)
 
         reading = self._reading(request, parser, markers, continues_prompt=request.continue_final_message)
-        return Question(
-            [prompt],
-            [record],
-            request.prompt_cache_key,
-            capacity.block_size,
-            reading,
-            "tools" if calls else "response_format",
-        )
+        param = "tools" if calls else "response_format"
+        return Question([prompt], [record], request.n, request.prompt_cache_key, capacity.block_size, reading, param)
 
     def completion(self, request: CompletionRequest, capacity: Capacity) -> Question:
+        self._refuse_text_to_whisper()
         if len(request.prompt) * request.n > MAX_CHOICES:
             raise BadRequest(
                 f"{len(request.prompt)} prompts with n={request.n} exceed {MAX_CHOICES} choices", param="n"
@@ -89,60 +84,29 @@ class Intake:
         max_tokens = (
             max(DEFAULT_COMPLETION_TOKENS, request.min_tokens) if request.max_tokens is None else request.max_tokens
         )
-        grammar, records = self._grammar(request.response_format, None, Thinking.NEVER), []
-        for prompt in request.prompt:
-            if isinstance(prompt, str):
-                prompt = self._prompts.encode(
-                    prompt, "prompt", capacity.prompt, add_special_tokens=request.add_special_tokens
-                )
-            record = self._record(request, prompt, "prompt", max(1, max_tokens), capacity, request.max_tokens is None)
+        grammar, trim = self._grammar(request.response_format, None, Thinking.NEVER), request.max_tokens is None
+        prompts, records = [], []
+        for tokens in request.prompt:
+            if isinstance(tokens, str):
+                special = request.add_special_tokens
+                tokens = self._prompts.encode(tokens, "prompt", capacity.prompt, add_special_tokens=special)
+            prompts.append(prompt := Prompt(tokens, self._prompts.tokenizer))
+            record = self.records.open(
+                request, prompt, "prompt", capacity, max(1, max_tokens), trim=trim, prompts=len(request.prompt)
+            )
             record.grammar = grammar
             if request.logprobs is not None:
-                record.sampling.top_logprobs, record.sampling.prompt_logprobs = request.logprobs, request.echo
+                record.sampling.top_logprobs = request.logprobs
+                if request.echo:
+                    record.sampling.scored_from = 0
             records.append(record)
         markers = [marker for tag in request.response_format.structures or [] for marker in (tag.begin, tag.end)]
         reading = self._reading(request, PlainText, markers, continues_prompt=True, silent=not max_tokens)
-        prompts = [Prompt(record.prompt, self._prompts.tokenizer) for record in records]
-        return Question(prompts, records, request.prompt_cache_key, capacity.block_size, reading)
+        return Question(prompts, records, request.n, request.prompt_cache_key, capacity.block_size, reading)
 
-    def _record(
-        self, request: Generation, prompt: list[int], param: str, max_tokens: int | None, capacity: Capacity, trim: bool
-    ) -> Record:
-        if not prompt:
-            raise BadRequest(f"{param} has no tokens", param=param)
-        room = _room_after(len(prompt), param, None if trim else max_tokens, capacity)
-        self._prompts.check_ids(prompt, param)
-        sampling = self._sampling(request, min(max_tokens or room, room))
-        sequences = [Sequence(index) for index in range(request.n)]
-        return Record(prompt, sampling, sequences, "", request.cache_salt, request.priority, time.time())
-
-    def _sampling(self, request: Generation, max_tokens: int) -> pb.Sampling:
-        def setting(name: str, neutral: float) -> Any:
-            return next(
-                value for value in (getattr(request, name), self._defaults.get(name), neutral) if value is not None
-            )
-
-        self._prompts.check_ids(request.stop_token_ids, "stop_token_ids")
-        self._prompts.check_ids(request.logit_bias, "logit_bias")
-        if request.min_tokens > max_tokens:
-            raise BadRequest(
-                f"min_tokens is {request.min_tokens:,}; at most {max_tokens:,} can follow", param="min_tokens"
-            )
-        temperature, repetition_penalty = setting("temperature", 1.0), setting("repetition_penalty", 1.0)
-        return pb.Sampling(
-            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
-            temperature=temperature if temperature >= GREEDY_BELOW else 0,
-            top_k=min(max(0, setting("top_k", 0)), self._prompts.vocab_size),
-            top_p=setting("top_p", 1.0),
-            min_p=setting("min_p", 0.0),
-            max_tokens=max_tokens,
-            min_tokens=request.min_tokens,
-            stop_tokens={*request.stop_token_ids, *([] if request.ignore_eos else self._eos_tokens)},
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            repetition_penalty=None if repetition_penalty == 1 else repetition_penalty,
-            logit_bias=request.logit_bias,
-        )
+    def _refuse_text_to_whisper(self) -> None:
+        if self.speech:
+            raise BadRequest("this model only transcribes; use /v1/audio/transcriptions", param="model")
 
     def _calls(self, request: ChatRequest) -> Calls | None:
         choice = request.tool_choice
@@ -201,17 +165,3 @@ class Intake:
             continues_prompt=continues_prompt,
             silent=silent,
         )
-
-
-def _room_after(prompt_tokens: int, param: str, max_tokens: int | None, capacity: Capacity) -> int:
-    """How many tokens can follow the prompt. An answer that would outgrow the pool just ends there."""
-    if prompt_tokens > capacity.prompt:
-        problem = f"{param} has {prompt_tokens:,} tokens, and at most {capacity.prompt:,} fit: {capacity.prompt_reason}"
-        raise BadRequest(problem, param=param, code="context_length_exceeded")
-    if max_tokens and prompt_tokens + max_tokens > capacity.max_seq_len:
-        problem = (
-            f"{param} has {prompt_tokens:,} tokens and max_tokens is {max_tokens:,}, but max_seq_len is "
-            f"{capacity.max_seq_len}; ask for at most {capacity.max_seq_len - prompt_tokens:,}"
-        )
-        raise BadRequest(problem, param="max_tokens", code="context_length_exceeded")
-    return min(capacity.max_seq_len, capacity.pool + 1) - prompt_tokens

@@ -1,7 +1,7 @@
-"""A leg: one stay of a sequence on one worker, as the orchestrator sees it."""
+"""A leg: one stay of a sequence, or of a whole beam search, on one worker, as the orchestrator sees it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -21,6 +21,8 @@ class Traveller(Protocol):
     def on_progress(self, computed: int) -> None: ...
 
     def on_token(self, token: int, scores: Iterable[pb.Score]) -> None: ...
+
+    def on_moves(self, moves: pb.Moves, scores: Sequence[pb.Score]) -> None: ...
 
 
 class WorkerLost(Exception):
@@ -84,18 +86,27 @@ def deliver(report: pb.Report, legs: dict[int, Leg]) -> None:
     scores = {entry.leg: entry.scores for entry in report.scores}
     for leg_id, token in zip(report.token_legs, report.tokens, strict=True):
         if leg := legs.get(leg_id):
-            leg.prefill_tokens = 0
             leg.traveller.on_token(token, scores.pop(leg_id, ()))
-            if leg.traveller.chain.sequence.finish_reason:
-                del legs[leg_id]
-                leg.over = True
-                leg.changed.set()
+            _note_draw(leg, legs)
+    for leg_id, moves in report.moves.items():
+        if leg := legs.get(leg_id):
+            leg.traveller.on_moves(moves, scores.pop(leg_id, ()))
+            _note_draw(leg, legs)
     for leg_id in report.parked:
         if leg := legs.get(leg_id):
             leg.over = True
             leg.changed.set()
     for failure in report.failures:
         if leg := legs.pop(failure.leg, None):
-            kind = BadRequest if failure.bad_request else ApiError
-            leg.error = kind(f"{leg.worker} failed the request: {failure.message}")
+            kind = BadRequest if failure.kind == failure.BAD_REQUEST else ApiError
+            error = kind(f"{leg.worker} failed the request: {failure.message}")
+            leg.error = Moved("handed_back") if failure.kind == failure.HANDED_BACK else error
             leg.changed.set()
+
+
+def _note_draw(leg: Leg, legs: dict[int, Leg]) -> None:
+    leg.prefill_tokens = 0
+    if leg.traveller.chain.sequence.finish_reason:
+        del legs[leg.id]
+        leg.over = True
+        leg.changed.set()

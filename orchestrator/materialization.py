@@ -42,7 +42,7 @@ class Materialization:
 
 def _why_no_more(reused: int, outlook: Outlook, chain: Chain, prompt: Prompt, hindsight: Hindsight) -> str | None:
     block = reused // chain.block_size
-    if chain.scores_prompt:
+    if chain.scores_prompt and not chain.reusable:
         return "prompt logprobs need every token computed"
     if not outlook.reuses_blocks:
         return "block reuse is off"

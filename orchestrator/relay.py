@@ -1,4 +1,4 @@
-"""Carries one sequence to its end, through however many workers that takes.
+"""Carries one sequence, or a whole beam search, to its end, through however many workers that takes.
 
 Every attempt is the same: a context worker computes what the record knows and draws one token, then a generation
 worker borrows the blocks and goes on. After a worker's death the record is merely longer.
@@ -7,7 +7,7 @@ worker borrows the blocks and goes on. After a worker's death the record is mere
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from baton import worker_pb2 as pb
@@ -45,9 +45,7 @@ class Relay:
         self, track: Track, chain: Chain, prompt: Prompt, conversation: bytes, pin: Pin, notify: Callable[[], None]
     ) -> None:
         self.chain = chain
-        self.record, self.sequence = chain.record, chain.sequence
-        self.scores: list[pb.Score] = []
-        """The prompt's from its second token, if they were asked for, and then the sequence's."""
+        self.record = chain.record
         self.materialization: Materialization | None = None
         """That of the prefill that drew the first token."""
         self.workers: dict[str, str] = {}
@@ -65,11 +63,12 @@ class Relay:
         self._outlook = Outlook(0, 0, reuses_blocks=True)
         self._claim: Claim | None = None
         self._offer: Callable[[int], None] | None = None
+        self._moves: pb.Moves | None = None
         self._last_token_s = 0.0
         self._trial_ends_at: int | None = None
 
     async def run(self) -> None:
-        while not self.sequence.finish_reason:
+        while not self.chain.sequence.finish_reason:
             try:
                 async with self._on_trial_if_last_try():
                     await self._attempt()
@@ -78,32 +77,42 @@ class Relay:
                 self._track.metrics.resumes.labels(cause.reason).inc()
 
     def on_start(self, started: pb.Started) -> None:
-        self.ends_s.setdefault("hand_off" if self.sequence.tokens else "queue", time.monotonic() - started.age_s)
-        if not self.sequence.tokens:
+        self.ends_s.setdefault("hand_off" if self.chain.sequence.tokens else "queue", time.monotonic() - started.age_s)
+        if not self.chain.sequence.tokens:
             hindsight = self._track.fleet.hindsight
             self.materialization = Materialization.of(started, self._outlook, self.chain, self._prompt, hindsight)
 
     def on_progress(self, computed: int) -> None:
-        blocks = computed // self.chain.block_size
+        blocks = min(computed, self.chain.trunk) // self.chain.block_size
         if self._claim:
             self._track.claims.advance(self._claim, blocks)
         if self._offer:
             self._offer(blocks * self.chain.block_size)
 
     def on_token(self, token: int, scores: Iterable[pb.Score]) -> None:
+        self.record.commit(sequence := self.chain.sequence, token)
+        sequence.scores += scores
+        self._note_draw()
+
+    def on_moves(self, moves: pb.Moves, scores: Sequence[pb.Score]) -> None:
+        self.chain.sequence.scores += scores[: -len(moves.tokens)]  # The prompt's come with the first moves.
+        self.record.branch(moves, scores[-len(moves.tokens) :])
+        self._moves = moves
+        self._note_draw()
+
+    def _note_draw(self) -> None:
         if self._claim:
             self._track.claims.advance(self._claim, len(self._claim.keys))
         self._claim = self._offer = None
-        self.record.commit(self.sequence, token)
-        self.scores += scores
         before_s, self._last_token_s = self._last_token_s, time.monotonic()
         if before_s:
             self._track.metrics.inter_token_latency.observe(self._last_token_s - before_s)
         else:
             self.ends_s["prefill"] = self._last_token_s
-        if len(self.sequence.tokens) == self._trial_ends_at:
+        if len(self.chain.sequence.tokens) == self._trial_ends_at:
             self._end_trial()
-        self._notify()
+        if not self.record.beam_width or self.chain.sequence.finish_reason:  # Until the end, any beam may lose.
+            self._notify()
 
     async def _attempt(self) -> None:
         fare = Fare(self.chain.reusable_keys(), self._conversation, self._pin)
@@ -126,8 +135,8 @@ class Relay:
         config, fleet = self._track.config, self._track.fleet
         conditional = config.conditional_disagg_config
         stays_local = conditional and uncached <= conditional.max_local_prefill_length
-        context = None if stays_local else await fleet.choose_context(fare, self.chain.known)
-        outlasts_prefill = self.record.sampling.max_tokens - len(self.sequence.tokens) > 1
+        context = None if stays_local else await fleet.choose_context(fare, self.chain.footprint(self.chain.known))
+        outlasts_prefill = self.record.sampling.max_tokens - len(self.chain.sequence.tokens) > 1
         if context is None:
             with self._prefill_leg(await fleet.choose_generation(fare, None), fare) as leg:
                 await self._to_the_end(leg)
@@ -139,10 +148,10 @@ class Relay:
     async def _context_first(self, context: Link, fare: Fare) -> None:
         with contextlib.ExitStack() as context_leg:
             await self._to_the_end(context_leg.enter_context(self._prefill_leg(context, fare)))
-            if self.sequence.finish_reason:
+            if self.chain.sequence.finish_reason:
                 return
             generation = await self._track.fleet.choose_generation(fare, context)
-            lender = pb.Lender(address=context.address, tokens=self.chain.known - 1)
+            lender = pb.Lender(address=context.address, tokens=self.chain.reusable)
             with self._leg(generation, 0, lenders=[lender]) as leg:
                 await self._to_the_end(leg, once_started=context_leg.close)
 
@@ -151,9 +160,9 @@ class Relay:
         generation = await self._track.fleet.choose_generation(fare, context)
         with self._leg(generation, 0, reserve=True) as leg, contextlib.ExitStack() as context_leg:
 
-            def offer(tokens: int, token: int | None = None) -> None:
+            def offer(tokens: int, token: int | None = None, moves: pb.Moves | None = None) -> None:
                 lender = pb.Lender(address=context.address, tokens=tokens)
-                generation.offer(pb.Offer(leg=leg.id, lender=lender, token=token))
+                generation.offer(pb.Offer(leg=leg.id, lender=lender, token=token, moves=moves))
 
             async with self._queueing():
                 await leg.until("admitted")
@@ -162,8 +171,8 @@ class Relay:
             prefill = context_leg.enter_context(self._prefill_leg(context, fare))
             self._offer = offer
             await self._to_the_end(prefill)
-            if not self.sequence.finish_reason:
-                offer(self.chain.known - 1, self.sequence.tokens[-1])
+            if not self.chain.sequence.finish_reason:
+                offer(self.chain.reusable, None if self._moves else self.chain.sequence.tokens[-1], self._moves)
                 await self._to_the_end(leg, once_started=context_leg.close)
 
     def _prefill_leg(self, link: Link, fare: Fare) -> contextlib.AbstractContextManager[Leg]:
@@ -176,9 +185,12 @@ class Relay:
         self, link: Link, prefill_tokens: int, *, lenders: Iterable[pb.Lender] = (), reserve: bool = False
     ) -> contextlib.AbstractContextManager[Leg]:
         self.workers[link.role] = link.name
-        resume = pb.Resume(record=self.record.to_wire(self.sequence), lenders=lenders, reserve=reserve)
-        if link.role == "generation":
-            resume.history = self._prompt.history(stripped=self._track.config.gen_strip_message_history)
+        resume = pb.Resume(record=self.record.to_wire(self.chain.sequence), lenders=lenders, reserve=reserve)
+        resume.history = self._prompt.history(
+            messages=link.role == "generation",
+            stripped=self._track.config.gen_strip_message_history,
+            every_file=prefill_tokens > 0,
+        )
         return link.leg(self, resume, prefill_tokens)
 
     async def _to_the_end(self, leg: Leg, once_started: Callable[[], None] = lambda: None) -> None:
@@ -202,7 +214,7 @@ class Relay:
         max_retries = self._track.config.max_retries
         if self.losses == max_retries > 0:
             await self._track.trial.acquire()
-            self._trial_ends_at = len(self.sequence.tokens) + TRIAL_TOKENS
+            self._trial_ends_at = len(self.chain.sequence.tokens) + TRIAL_TOKENS
         try:
             yield
         except WorkerLost as loss:

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from baton.errors import BadRequest
+from orchestrator.content import Content, Picture, text_of
 from orchestrator.text.template import Json
 from orchestrator.text.tool_calls import NAME
 
+MAX_BEAMS = 32
 MAX_CHOICES = 128
 MAX_MESSAGES = 10_000
 MAX_STOP_STRINGS = 32
@@ -23,7 +25,7 @@ UNSUPPORTED = {
     **dict.fromkeys(["functions", "function_call"], "; use tools and tool_choice"),
     **dict.fromkeys(["bad_words", "allowed_token_ids"], "; use logit_bias"),
     "prompt_logprobs": "; use echo with logprobs on /v1/completions",
-    **dict.fromkeys(["use_beam_search", "return_generation_logits", "suffix", "audio", "truncate_prompt_tokens"], ""),
+    **dict.fromkeys(["suffix", "audio", "truncate_prompt_tokens"], ""),
 }
 
 T = TypeVar("T")
@@ -66,24 +68,6 @@ class Body(BaseModel):
             raise BadRequest(f"{path}: {problem}{found}", param=path) from None
 
 
-def _text_of(content: Any) -> Any:
-    """Content is a string, or a list of parts that are joined by newlines."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind, text = (
-            (part.get("type"), part.get("text", part.get("refusal"))) if isinstance(part, dict) else ("text", part)
-        )
-        if kind not in ("text", "input_text", "output_text", "reasoning_text", "refusal") or not isinstance(text, str):
-            raise ValueError(f"a part of type {reprlib.repr(kind)} cannot be read; this model takes only text")
-        texts.append(text)
-    return "\n".join(texts)
-
-
-Content = Annotated[str, BeforeValidator(_text_of)]
-
-
 class FunctionCall(Body):
     name: str
     arguments: Any = "{}"
@@ -107,6 +91,14 @@ class Message(Body):
         if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [] if isinstance(self.content, str) else [part for part in self.content if isinstance(part, Picture)]
 
 
 class Function(Body):
@@ -192,14 +184,12 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Generation(Body):
-    """What chat and completion requests share. An absent sampling field takes the model's own default."""
+class Decoding(Body):
+    """How tokens are chosen, from text or from sound. An absent sampling field takes the model's own default."""
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    best_of: int | None = None
     min_tokens: Annotated[int, Field(ge=0)] = 0
     temperature: Temperature | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -210,15 +200,18 @@ class Generation(Body):
     frequency_penalty: Penalty = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] = {}
-    stop: StopStrings = []
     stop_token_ids: Annotated[Items[TokenId], Field(max_length=1024)] = []
     ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
+    use_beam_search: bool = False
+    best_of: Annotated[int, Field(ge=1)] | None = None
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1
+    early_stopping: Annotated[bool | None, BeforeValidator(lambda value: None if value in ("never", 2) else value)] = (
+        False
+    )
+    """None stands for `"never"`."""
     return_token_ids: bool = False
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    return_generation_logits: bool = False
     cache_salt: Label = ""
-    prompt_cache_key: Label = ""
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
 
     @classmethod
@@ -227,9 +220,27 @@ class Generation(Body):
             if fields[name]:
                 raise BadRequest(f"{name} is not supported{UNSUPPORTED[name]}", param=name)
         request = super().parse(fields)
-        if request.best_of not in (None, 1, request.n):
-            raise BadRequest("best_of is supported only when it equals n", param="best_of")
+        if not request.use_beam_search and request.best_of not in (None, 1, request.n):
+            raise BadRequest("best_of must equal n, unless use_beam_search is set", param="best_of")
+        if request.use_beam_search and not request.n <= request.beam_width <= MAX_BEAMS:
+            problem = f"best_of, the number of beams, is {request.beam_width}; it must be from n to {MAX_BEAMS}"
+            raise BadRequest(problem, param="best_of")
         return request
+
+    @property
+    def beam_width(self) -> int:
+        return (self.best_of or self.n) if self.use_beam_search else 0
+
+
+class Generation(Decoding):
+    """What chat and completion requests share."""
+
+    stream_options: StreamOptions = StreamOptions()
+    stop: StopStrings = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    prompt_cache_key: Label = ""
 
 
 class Conversation(Body):

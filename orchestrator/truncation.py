@@ -13,7 +13,7 @@ from baton.chain import Chain
 from baton.errors import BadRequest
 from baton.record import Record
 from orchestrator.fleet import Capacity
-from orchestrator.prompts import Prompts
+from orchestrator.prompts import Prompt, Prompts
 from orchestrator.relay import Track
 from orchestrator.schemas import MAX_CHOICES, MAX_MESSAGES, Body, Conversation, Items, Label, Message, TokenId
 from orchestrator.text.template import Json
@@ -40,21 +40,19 @@ class Truncation(NamedTuple):
 def of_messages(fields: Json, prompts: Prompts, capacity: Capacity) -> Truncation:
     request = TruncateRequest.parse(fields)
 
-    def tokens_of(messages: list[Message]) -> list[int]:
+    def prompt_of(messages: list[Message]) -> Prompt:
         changes = {"messages": messages, "add_generation_prompt": False, "continue_final_message": False}
-        return prompts.of_conversation(
-            request.model_copy(update=changes), capacity.max_seq_len, capacity.block_size
-        ).tokens
+        return prompts.of_conversation(request.model_copy(update=changes), capacity.max_seq_len, capacity.block_size)
 
     kept = count_shared(map(_essence, request.messages), map(_essence, request.messages_to_retain))
-    conversation = tokens_of(request.messages)
-    boundary = count_shared(conversation, tokens_of(request.messages[:kept])) if kept else 0
+    whole = prompt_of(request.messages)
+    boundary = count_shared(whole.tokens, prompt_of(request.messages[:kept]).tokens) if kept else 0
     reply: Json = {"boundary_tokens": boundary, "retained_messages": kept}
     if lost := len(request.messages_to_retain) - kept:
         reply["note"] = (
             f"the last {lost} of messages_to_retain were not kept: their KV depends on messages that were skipped"
         )
-    return Truncation([_cut(conversation, boundary, request.cache_salt, capacity)], reply)
+    return Truncation([_cut(whole, boundary, request.cache_salt, capacity)], reply)
 
 
 def of_tokens(fields: Json, prompts: Prompts, capacity: Capacity) -> Truncation:
@@ -69,7 +67,7 @@ def of_tokens(fields: Json, prompts: Prompts, capacity: Capacity) -> Truncation:
         if count > len(prefix):
             problem = f"num_tokens_to_keep is {count:,}, but its prefix has {len(prefix):,} tokens"
             raise BadRequest(problem, param="num_tokens_to_keep")
-        cuts.append(_cut(prefix, count, request.cache_salt, capacity))
+        cuts.append(_cut(Prompt(prefix, prompts.tokenizer), count, request.cache_salt, capacity))
     return Truncation(cuts, {})
 
 
@@ -84,10 +82,10 @@ async def carry_out(truncation: Truncation, track: Track) -> Json:
     return truncation.reply | {"freed_blocks": await track.fleet.truncate([cut for _, cut in truncation.cuts])}
 
 
-def _cut(tokens: list[int], boundary: int, cache_salt: str, capacity: Capacity) -> tuple[int, pb.Cut]:
-    """At the first block that holds no kept token. If `tokens` end before it, at the one in which they end."""
-    chain = Chain(Record(tokens, pb.Sampling(), cache_salt=cache_salt), capacity.block_size)
-    block = min(chain.blocks_for(boundary), len(tokens) // chain.block_size)
+def _cut(prompt: Prompt, boundary: int, cache_salt: str, capacity: Capacity) -> tuple[int, pb.Cut]:
+    """At the first block that holds no kept token. If the prompt ends before it, at the one in which it ends."""
+    chain = Chain(Record(prompt.tokens, pb.Sampling(), cache_salt=cache_salt, media=prompt.media), capacity.block_size)
+    block = min(chain.blocks_for(boundary), chain.known // chain.block_size)
     keep = block < chain.blocks_for(boundary)
     return block, pb.Cut(parent=chain.parent_key(block), tokens=chain.block_tokens(block), keep_children=keep)
 

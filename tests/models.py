@@ -1,4 +1,4 @@
-"""The models that the tests serve. Run as a module, it downloads the one real model, so that they can run offline."""
+"""The models that the tests serve. Run as a module, it downloads the real ones, so that they can run offline."""
 
 import json
 
@@ -8,6 +8,8 @@ from baton.checkpoint import Checkpoint
 from baton.config.schema import Config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SPECIAL = ["<|bos|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2
 CHATML = (
@@ -37,7 +39,6 @@ def character_tokenizer():
 
 def build(folder, family="Llama", tokenizer=None, template=CHATML, seed=0, **settings):
     """Saves a tiny random model in `folder`, and returns it as transformers runs it."""
-    import torch
     import transformers
 
     tokenizer = tokenizer or byte_tokenizer()
@@ -54,10 +55,55 @@ def build(folder, family="Llama", tokenizer=None, template=CHATML, seed=0, **set
         "eos_token_id": EOS,
     }
     config = getattr(transformers, f"{family}Config")(**defaults | settings)
+    return _save(transformers.AutoModelForCausalLM, config, folder, tokenizer, template, seed)
+
+
+def build_whisper(folder):
+    """Its window is 2 s, and its sizes are ragged."""
+    import transformers
+
+    names = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startofprev", "nospeech"]
+    tokenizer = byte_tokenizer([f"<|{name}|>" for name in [*names, "notimestamps"]])
+    end, start = tokenizer.token_to_id("<|endoftext|>"), tokenizer.token_to_id("<|startoftranscript|>")
+    sizes = {"layers": 2, "attention_heads": 3, "ffn_dim": 70}
+    config = transformers.WhisperConfig(
+        **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
+        **{"d_model": 42, "vocab_size": tokenizer.get_vocab_size() + 101, "num_mel_bins": 20},
+        **{"max_source_positions": 100, "max_target_positions": 128, "begin_suppress_tokens": None},
+        **{"bos_token_id": end, "eos_token_id": end, "pad_token_id": end, "decoder_start_token_id": start},
+    )
+    return _save(transformers.AutoModelForSpeechSeq2Seq, config, folder, tokenizer, None, seed=0)
+
+
+def build_smolvlm(folder):
+    """A picture is at most four tiles of nine tokens, and one of the whole."""
+    import transformers
+
+    places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    tokenizer = byte_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *places])
+    sizes = {"hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 3}
+    config = transformers.Idefics3Config(
+        text_config=sizes | {"model_type": "llama", "vocab_size": tokenizer.get_vocab_size(), "eos_token_id": EOS},
+        vision_config=sizes | {"hidden_size": 30, "image_size": 24, "patch_size": 4},
+        image_token_id=tokenizer.token_to_id("<image>"),
+        pad_token_id=0,
+    )
+    parts = "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+    template = CHATML.replace("{{ m.content }}", parts)
+    model = _save(transformers.AutoModelForImageTextToText, config, folder, tokenizer, template, seed=0)
+    scaling = {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(scaling))
+    (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 9}))
+    return model
+
+
+def _save(kind, config, folder, tokenizer, template, seed):
+    import torch
+
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = kind.from_config(config).eval()
     for name, parameter in model.named_parameters():  # Biases and norms start as constants, which would hide a slip.
-        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+        parameter.data.normal_(1 if "norm" in name and "weight" in name else 0, 0.2)
     model.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "bos_token": SPECIAL[0]}))
@@ -65,4 +111,5 @@ def build(folder, family="Llama", tokenizer=None, template=CHATML, seed=0, **set
 
 
 if __name__ == "__main__":
-    Checkpoint.fetch(Config(model=SMOL), weights=True)
+    for name in (SMOL, WHISPER, SMOL_VLM):
+        Checkpoint.fetch(Config(model=name), weights=True)

@@ -1,6 +1,6 @@
 """The plain data that passes between the scheduler and the rest of the engine."""
 
-from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,29 +11,51 @@ from worker_engine.cache import Lease, Offload
 from worker_engine.job import Job
 
 
+class Stretch(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: list[int]
+    start: int
+    blocks: Sequence[int]
+    picks: int
+
+
 class Chunk(NamedTuple):
     """The consecutive tokens that one job computes in a step."""
 
     job: Job
     tokens: list[int]
     start: int
-    blocks: "array[int]"
+    blocks: Sequence[int]
     picks: int
     """How many of its last tokens need logits."""
     drafted: int = 0
     """How many of its last tokens are guesses."""
+    beams: Sequence[Stretch] = ()
+    """The same positions of the job's other beams."""
+    clones: Sequence[tuple[int, int]] = ()
+    """Blocks to copy first, each with its target."""
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def stretches(self) -> list[Stretch]:
+        return [Stretch(self.tokens, self.start, self.blocks, self.picks), *self.beams]
+
 
 class Sample(NamedTuple):
-    """What came of a chunk: a token if it reached the end of what its job knows, and one for each right guess."""
+    """What came of a chunk. At the end of what its job knows: a token and one for each right guess, or moves."""
 
     tokens: tuple[int, ...] = ()
     scores: tuple[pb.Score, ...] = ()
+    moves: pb.Moves | None = None
     error: ApiError | None = None
+
+
+class HandedBack(ApiError):
+    """The job can go on only where it is sent with its files."""
 
 
 @dataclass(eq=False)
@@ -63,7 +85,7 @@ class StepReport:
     started: list[tuple[Job, pb.Started, float]] = field(default_factory=list)
     """With the monotonic time of each."""
     progress: list[tuple[Job, int]] = field(default_factory=list)
-    tokens: list[tuple[Job, tuple[int, ...], list[pb.Score]]] = field(default_factory=list)
+    drawn: list[tuple[Job, Sample]] = field(default_factory=list)
     parked: list[Job] = field(default_factory=list)
     failures: list[tuple[Job, ApiError]] = field(default_factory=list)
     freed: list[tuple[Any, int, int]] = field(default_factory=list)

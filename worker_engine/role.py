@@ -19,14 +19,18 @@ class Role(Protocol):
         """Whom to preempt when a job needs a block and there is none. None makes that job wait."""
 
     def share_out(self, runnable: list[Job], budget_tokens: int) -> dict[Job, int]:
-        """How many tokens each job computes in the next step."""
+        """How many positions each job computes in the next step."""
 
 
 def fill(jobs: Iterable[Job], budget_tokens: int) -> Iterator[tuple[Job, int]]:
     """Gives each job in turn all that it has pending, while the budget lasts."""
     for job in jobs:
-        if budget_tokens <= 0:
+        if budget_tokens < (beams := len(job.tables)):
             return
-        count = min(job.pending, budget_tokens)
-        budget_tokens -= count
+        count = min(job.pending, budget_tokens // beams)
+        budget_tokens -= count * beams
         yield job, count
+
+
+def count_rows(shares: dict[Job, int]) -> int:
+    return sum(count * len(job.tables) for job, count in shares.items())

@@ -1,8 +1,8 @@
 """A model on its device, with its pool: loads it, sizes it, and runs chunks through it."""
 
 import hashlib
-from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -12,18 +12,22 @@ from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config, Dtype, KvCacheConfig, ServerConfig
 from baton.errors import ConfigError
+from baton.pictures import Tiling
 from baton.protocol import PROTOCOL_VERSION
 from baton.record import Record
 from kvtransfer.memory import Range, allocate, merge
 from worker_engine.batch import Chunk
+from worker_engine.chunking import Limits
 from worker_engine.job import Job
-from worker_engine.models.decoder import Decoder
+from worker_engine.models.model import Model, TextModel
+from worker_engine.models.smolvlm import SmolVlm
 from worker_engine.models.spec import DecoderSpec
 from worker_engine.models.weights import DummyWeights, StoredWeights, Weights
-from worker_engine.ops.interface import Ops, Sizes, Step
-from worker_engine.scheduler import Limits
+from worker_engine.models.whisper import Whisper
+from worker_engine.ops.interface import Ops, Sizes
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+ENCODER_BLOCK_SIZE = 128
 CPU_POOL_TOKENS = 65_536
 CPU_POOL_MEMORY_SHARE = 1 / 4
 
@@ -40,12 +44,12 @@ class Runner:
         weights: Weights = DummyWeights(device) if checkpoint.dummy else StoredWeights(checkpoint.weight_files())
 
         self.ops = _choose_ops(device, spec, sizes, weights)
-        model = Decoder(spec, weights, self.ops)
+        self._model = _load_model(checkpoint, weights, self.ops)
         self.blocks = _count_blocks(self.ops, cache, gpu_share)
         self.memory = self.ops.allocate_pool(self.blocks)
         self.host_blocks = _count_host_blocks(self.ops, cache)
         self.host_memory = allocate(max(1, self.host_blocks * self.ops.block_bytes), torch.device("cpu"))
-        self._forward = self.ops.compile(model)
+        self._model.compile()
         self.fingerprint = pb.Fingerprint(
             protocol_version=PROTOCOL_VERSION,
             model=hashlib.sha256(spec.shape.encode()).hexdigest()[:16],
@@ -58,17 +62,30 @@ class Runner:
         )
 
     def forward(self, chunks: Sequence[Chunk]) -> torch.Tensor:
-        return self._forward(Step.of(chunks, self.ops.sizes.block_size))
+        blocks = self.memory.bytes.view(self.blocks, -1)
+        for source, target in (clone for chunk in chunks for clone in chunk.clones):
+            blocks[target] = blocks[source]
+        logits = self._model(chunks)
+        if not len(logits):  # No draw will wait for this step, and its blocks may be lent once it is committed.
+            self.ops.finish()
+        return logits
 
     def limits(self, max_draft_len: int) -> Limits:
-        ops = self.ops
-        return Limits(ops.sizes.max_batch_size, ops.step_tokens, ops.spec.max_seq_len, max_draft_len, ops.free_tokens)
+        ops, encoder = self.ops, self.ops.spec.encoder
+        return Limits(
+            max_batch_size=ops.sizes.max_batch_size,
+            step_tokens=ops.step_tokens,
+            max_seq_len=self._model.source_tokens + ops.spec.max_seq_len,
+            max_draft_len=max_draft_len,
+            free_tokens=ops.free_tokens,
+            step_media=max(1, ops.step_tokens // encoder.max_seq_len) if encoder else 1,
+        )
 
     def warm_up(self) -> None:
         """Compiles or loads the kernels, so that the first request does not wait for them."""
-        job = Job(Record([0], pb.Sampling()), self.fingerprint.tokens_per_block)
+        job, start = Job(Record([0], pb.Sampling()), self.ops.sizes.block_size), self._model.source_tokens
         for count in (1, min(2, job.block_size, self.ops.step_tokens)):
-            self.forward([Chunk(job, [0] * count, 0, array("i", [0]), 1)])
+            self.forward([Chunk(job, [0] * count, start, [0] * job.blocks_for(start + count), 1)])
         self.ops.rest()
 
     def ranges(self, sources: list[int], targets: list[int]) -> list[Range]:
@@ -98,6 +115,19 @@ def _choose_ops(device: torch.device, spec: DecoderSpec, sizes: Sizes, weights: 
     from worker_engine.ops.cpu.ops import CpuOps
 
     return CpuOps(spec, sizes, weights.origin)
+
+
+def _load_model(checkpoint: Checkpoint, weights: Weights, ops: Ops[Any, Any]) -> Model:
+    """An encoder gets ops of its own, with room for one medium."""
+    if not (spec := ops.spec.encoder):
+        return TextModel(weights, ops)
+    rows = spec.max_seq_len
+    sizes = replace(ops.sizes, block_size=ENCODER_BLOCK_SIZE, max_batch_size=rows, max_num_tokens=rows)
+    encoder_ops = _choose_ops(ops.device, spec, sizes, weights)
+    encoder_ops.allocate_pool(-(-rows // ENCODER_BLOCK_SIZE))
+    if tiling := Tiling.of(checkpoint):
+        return SmolVlm(tiling, weights, ops, encoder_ops)
+    return Whisper(checkpoint.config, weights, ops, encoder_ops)
 
 
 def _count_blocks(ops: Ops[Any, Any], cache: KvCacheConfig, gpu_share: float) -> int:

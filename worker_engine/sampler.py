@@ -7,49 +7,51 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from baton import worker_pb2 as pb
 from worker_engine.batch import Chunk, Sample
+from worker_engine.beams import choose_moves
 from worker_engine.job import Job
 from worker_engine.ops.interface import Draw
-
-LOWEST_LOGPROB = -9999.0
-"""Stands for minus infinity, which JSON cannot carry."""
-
+from worker_engine.scores import score, wants_scores
+from worker_engine.steering import steer
 
 Drawer = Callable[[Tensor, Sequence[Draw]], list[int]]
 
 
 def sample(logits: Tensor, chunks: Sequence[Chunk], draw: Drawer) -> list[Sample]:
     """`logits` has the picked rows of all the chunks, in order, and may be overwritten."""
-    spans, row = [], 0
+    spans, row = {}, 0
     for chunk in chunks:
-        spans.append(slice(row, row := row + chunk.picks))
-    # Logprobs are the model's own, so they are taken before anything steers the logits.
-    logprobs = {
-        chunk.job: logits[span].log_softmax(dim=1)
-        for chunk, span in zip(chunks, spans, strict=True)
-        if chunk.picks and chunk.job.record.sampling.HasField("top_logprobs")
+        spans[chunk.job] = slice(row, row := row + chunk.picks * (1 + len(chunk.beams)))
+    # Scores are the model's own, so its logits are kept from before anything steers them.
+    own = {
+        chunk.job: logits[spans[chunk.job]].clone()
+        for chunk in chunks
+        if chunk.picks and wants_scores(chunk.job.record.sampling)
     }
 
-    drawn = _draw_while_drafts_hold(logits, chunks, spans, draw)
+    due = [(chunk, spans[chunk.job]) for chunk in chunks if chunk.stop >= chunk.job.known]
+    drawn = _draw_while_drafts_hold(logits, [each for each in due if not each[0].job.record.beam_width], draw)
+    samples = {job: Sample(tuple(tokens)) for job, tokens in drawn.items()}
+    for chunk, span in due:
+        if chunk.job not in samples:
+            samples[chunk.job] = Sample(moves=choose_moves(logits[span][-1 - len(chunk.beams) :], chunk.job))
+    return [_with_scores(samples.get(chunk.job, Sample()), chunk, own.get(chunk.job)) for chunk in chunks]
 
-    def scores(chunk: Chunk) -> tuple[pb.Score, ...]:
-        job = chunk.job
-        targets = job.tokens(chunk.stop + 1 - chunk.picks, chunk.stop + 1) + drawn.get(job, [])
-        return _score(logprobs[job][: len(targets)], targets, job.record.sampling.top_logprobs)
 
-    return [Sample(tuple(drawn.get(each.job, ())), scores(each) if each.job in logprobs else ()) for each in chunks]
+def _with_scores(sample: Sample, chunk: Chunk, logits: Tensor | None) -> Sample:
+    if logits is None:
+        return sample
+    known = chunk.job.tokens(chunk.stop + 1 - chunk.picks, chunk.stop + 1)
+    drawn = sample.moves.tokens if sample.moves else sample.tokens
+    sources = sample.moves.parents if sample.moves else range(len(drawn))
+    rows = [*range(len(known)), *(len(known) + row for row in sources)]
+    return sample._replace(scores=tuple(score(logits, rows, [*known, *drawn], chunk.job.record.sampling, len(known))))
 
 
-def _draw_while_drafts_hold(
-    logits: Tensor, chunks: Sequence[Chunk], spans: list[slice], draw: Drawer
-) -> dict[Job, list[int]]:
+def _draw_while_drafts_hold(logits: Tensor, live: list[tuple[Chunk, slice]], draw: Drawer) -> dict[Job, list[int]]:
     """A round at a time, each token exactly as if those before it had been committed."""
-    live = [(chunk, span) for chunk, span in zip(chunks, spans, strict=True) if chunk.stop >= chunk.job.known]
     drawn: dict[Job, list[int]] = {chunk.job: [] for chunk, _ in live}
     while live:
         rows = [span.stop - 1 - chunk.drafted + len(drawn[chunk.job]) for chunk, span in live]
@@ -57,7 +59,7 @@ def _draw_while_drafts_hold(
         for row, (chunk, _) in enumerate(live):
             job = chunk.job
             output = job.sequence.tokens + drawn[job] if drawn[job] else job.sequence.tokens
-            _steer(picked, row, job, output)
+            steer(picked, row, job, output)
             draws.append(_draw_for(job, len(output)))
         for (chunk, _), token in zip(live, draw(picked, draws), strict=True):
             drawn[chunk.job].append(token)
@@ -80,40 +82,3 @@ def _draw_for(job: Job, position: int) -> Draw:
     sampling, sequence = job.record.sampling, job.sequence
     point = uniform(sampling.seed, sequence.index, position) if sampling.temperature else 0.0
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, point)
-
-
-def _steer(logits: Tensor, row: int, job: Job, output: list[int]) -> None:
-    sampling = job.record.sampling
-
-    def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(logits.device)
-
-    if sampling.HasField("repetition_penalty"):
-        seen = tensor(np.unique(job.record.prompt + output))
-        values, penalty = logits[row, seen], sampling.repetition_penalty
-        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if output and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = map(tensor, np.unique(output, return_counts=True))
-        logits[row, seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if sampling.logit_bias:
-        biased, biases = zip(*sampling.logit_bias.items(), strict=True)
-        logits[row, list(biased)] += tensor(np.array(biases, np.float32))
-
-    too_early = list(sampling.stop_tokens) if len(output) < sampling.min_tokens else []
-    if job.constraint:
-        bits = np.frombuffer(job.constraint.allowed(output), np.uint8)
-        allowed = np.unpackbits(bits, count=logits.shape[1], bitorder="little").view(bool)
-        if too_early and allowed.sum() > allowed[too_early].sum():  # A grammar that can only end outranks min_tokens.
-            allowed[too_early] = False
-        # Allowed tokens stay above the rest even if the model gave them NaN.
-        logits[row].nan_to_num_(nan=-1e30, neginf=-1e30).masked_fill_(tensor(~allowed), -torch.inf)
-    elif too_early:
-        logits[row, too_early] = -torch.inf
-
-
-def _score(logprobs: Tensor, targets: list[int], top: int) -> tuple[pb.Score, ...]:
-    logprobs = logprobs.nan_to_num_(nan=LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
-    chosen = logprobs[range(len(targets)), targets].tolist()
-    values, tokens = logprobs.topk(min(top, logprobs.shape[1]))
-    rows = zip(chosen, tokens.tolist(), values.tolist(), strict=True)
-    return tuple(pb.Score(logprob=own, top_tokens=tokens, top_logprobs=values) for own, tokens, values in rows)

@@ -5,35 +5,22 @@ nothing computed, admitted by `_start`.
 """
 
 import time
-from array import array
 from bisect import insort
-from collections.abc import Iterator
-from dataclasses import dataclass
 
 from baton import worker_pb2 as pb
 from baton.errors import ApiError, BadRequest
-from worker_engine.batch import Batch, Chunk, Fetch, Sample, StepReport
+from worker_engine.batch import Batch, Fetch, HandedBack, Sample, StepReport
 from worker_engine.cache import Cache
+from worker_engine.chunking import Limits, cut
 from worker_engine.job import Job, State
 from worker_engine.planner import Plan, plan
 from worker_engine.role import Role
+from worker_engine.tables import Tables
 
 MAX_OVERTAKES = 32
 """After this many later arrivals have gone first, by priority or by fitting sooner, a job lets no more by."""
 MAX_MISFITS = 64
 """How many jobs that cannot start are passed over in one step, to find one that can."""
-MAX_SCORED_TOKENS = 256
-"""How many prompt positions get logits in one step; each costs a row of the vocabulary's size."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_batch_size: int
-    step_tokens: int
-    max_seq_len: int
-    max_draft_len: int = 0
-    free_tokens: int = 0
-    """Drafts only fill a step up to this size, within which they cost next to nothing."""
 
 
 class Scheduler:
@@ -55,16 +42,19 @@ class Scheduler:
         if job.state is State.ENDED:
             return
         length = job.known + 1 if self.role.hands_off else job.longest
-        limit = min(self.limits.max_seq_len, self.pool.size * job.block_size + 1)
-        if length > limit:
+        slots, rows = self.pool.size * job.block_size, self.limits.step_tokens
+        if length > self.limits.max_seq_len or job.footprint(length - 1) > slots:
+            limit = min(self.limits.max_seq_len, slots + 1)
             self.fail(job, BadRequest(f"it may reach {length:,} tokens, and this worker holds at most {limit:,}"))
+        elif job.record.beam_width > rows:
+            self.fail(job, BadRequest(f"it has {job.record.beam_width} beams, and max_num_tokens is {rows}"))
         else:
             insort(self._waiting, job, key=_queue_order)
 
     def end(self, job: Job) -> None:
         """For whatever reason, in whatever state."""
-        if job.state is State.PARKED and job.computed % job.block_size:
-            self.pool.forget(job.blocks[-1])
+        if job.state is State.PARKED and job.reusable % job.block_size:
+            self.pool.forget(job.blocks[job.reusable // job.block_size])
         if job.state is State.WAITING and job in self._waiting:
             self._waiting.remove(job)
         self._parked.discard(job)
@@ -78,7 +68,11 @@ class Scheduler:
         job.lenders = [offer.lender]
         if offer.HasField("token"):
             job.record.commit(job.sequence, offer.token)
-            job.awaits_prefill = False
+        elif offer.HasField("moves"):
+            job.record.branch(offer.moves)
+        else:
+            return
+        job.awaits_prefill = False
 
     def truncate(self, owner: object, truncation: pb.Truncation) -> None:
         self._report.freed.append((owner, truncation.id, sum(map(self.cache.truncate, truncation.cuts))))
@@ -95,14 +89,14 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         self._grow()
-        for job in self._running:
+        for job in list(self._running):
             if job.lenders and job.state is State.RESERVED:
                 self._fetch(job, job.lenders[0].tokens, [])
         self._admit()
-        runnable = [job for job in self._running if job.state is State.RUNNING and _has_room(job)]
+        runnable = [job for job in self._running if job.state is State.RUNNING and self._furnish(job)]
         shares = self.role.share_out(runnable, self.limits.step_tokens) if runnable else {}
         fetches, self._fetches = self._fetches, []
-        return Batch(list(_cut(shares, self.limits)), [*fetches, *self.cache.start_offloads()])
+        return Batch(list(cut(shares, self.limits)), [*fetches, *self.cache.start_offloads()])
 
     def commit(self, batch: Batch, samples: list[Sample]) -> StepReport:
         for chunk, sample in zip(batch.chunks, samples, strict=True):
@@ -114,10 +108,11 @@ class Scheduler:
                 self.fail(job, sample.error)
                 continue
             job.scores += sample.scores
+            job.tables.clones = []
             if chunk.drafted:
                 job.drafter.learn(accepted=len(sample.tokens) - 1)
-            if sample.tokens:
-                self._commit_tokens(job, sample.tokens)
+            if sample.tokens or sample.moves:
+                self._commit_draw(job, sample)
             else:
                 self._advance(job, chunk.stop)
                 self._report.progress.append((job, job.computed))
@@ -140,22 +135,32 @@ class Scheduler:
         )
 
     def audit(self) -> None:
-        self.cache.audit(block for job in [*self._running, *self._parked] for block in job.blocks)
+        tables = [job.tables for job in [*self._running, *self._parked]]
+        self.cache.audit(block for each in tables for block in set().union(*each.rows))
 
     def _grow(self) -> None:
-        """Finds a block for each job that has filled its last. Blocks that are being offloaded are waited for."""
-        for job in [job for job in self._running if not _has_room(job)]:
-            while job.state is State.RUNNING and not self.pool.available and not self.cache.offloading:
+        """Preempts for each job that has filled its blocks. Blocks that are being offloaded are waited for."""
+        for job in list(self._running):
+            while job.state is State.RUNNING and not self._furnish(job) and not self.cache.offloading:
                 if not (victim := self.role.victim([job for job in self._running if job.state is State.RUNNING])):
                     break
                 self._preempt(victim)
-            if job.state is State.RUNNING and self.pool.available:
-                job.blocks.extend(self.pool.allocate(1))
+
+    def _furnish(self, job: Job) -> bool:
+        """Gives the job the blocks that its pending tokens will be written to, if there are enough."""
+        if not job.record.beam_width and job.known <= len(job.blocks) * job.block_size:
+            return True
+        if job.computed >= job.trunk and len(job.tables) < len(job.record.sequences):  # Resumed beams part here.
+            job.fork([0] * len(job.record.sequences))
+        vacancies = job.tables.vacancies(job.computed // job.block_size, job.blocks_for(job.known))
+        if enough := len(vacancies) <= self.pool.available:
+            job.tables.fill(vacancies, self.pool.allocate(len(vacancies)), job.blocks_for(job.computed))
+        return enough
 
     def _admit(self) -> None:
         if not self._waiting:
             return
-        promised = sum(self._unmet(job, len(job.blocks)) for job in self._running)
+        promised = sum(self._unmet(job, job.tables.count_blocks()) for job in self._running)
         misfits = 0
         while misfits < min(len(self._waiting), MAX_MISFITS) and len(self._running) < self.limits.max_batch_size:
             job, began_ns = self._waiting[misfits], time.perf_counter_ns()  # Reported, and never consulted.
@@ -168,14 +173,14 @@ class Scheduler:
                     misfits = 0
                 self._start(job, chosen)
                 job.started.planning_ns = time.perf_counter_ns() - began_ns
-                promised += self._unmet(job, len(job.blocks))
+                promised += self._unmet(job, job.tables.count_blocks()) if job in self._running else 0
             elif job.overtaken >= MAX_OVERTAKES:
                 return
             else:
                 misfits += 1
 
     def _unmet(self, job: Job, blocks: int) -> int:
-        return job.blocks_for(self.role.reserved_tokens(job)) - blocks
+        return job.blocks_for(job.footprint(self.role.reserved_tokens(job))) - blocks
 
     def _awaits_twin(self, job: Job, chosen: Plan) -> bool:
         """Whether another job is about to fill the next block that this one needs."""
@@ -184,7 +189,10 @@ class Scheduler:
         if not self.pool.reuse or stop > job.reusable:
             return False
         key = job.key(block)
-        return any(other.computed < stop < other.known and other.key(block) == key for other in self._running)
+        return any(
+            other.computed < stop <= min(other.known - 1, other.trunk) and other.key(block) == key
+            for other in self._running
+        )
 
     def _dequeue(self, job: Job) -> bool:
         """Returns whether that changed the order of those left."""
@@ -200,7 +208,7 @@ class Scheduler:
         """Pins what is reused before making room, so that making room cannot evict it."""
         held = len(chosen.held)
         self.pool.pin(chosen.held)
-        job.blocks = array("i", chosen.held + self.pool.allocate(job.blocks_for(job.needs_room_for) - held))
+        job.tables = Tables(chosen.held + self.pool.allocate(job.blocks_for(job.needs_room_for) - held))
         job.computed = held * job.block_size
         job.started = pb.Started(leg=job.leg, device_tokens=job.computed)
         self._running[job] = None
@@ -221,19 +229,23 @@ class Scheduler:
     def _settle(self, job: Job) -> None:
         """It has all that it was offered so far."""
         job.state = State.RESERVED if job.awaits_prefill or job.lenders else State.RUNNING
-        if job.state is State.RUNNING:
+        if job.state is State.RUNNING and job.lacks_files:
+            self.fail(job, HandedBack("it must compute media whose files it was not sent"))
+        elif job.state is State.RUNNING:
             self._report.started.append((job, job.started, time.monotonic()))
 
     def _advance(self, job: Job, computed: int) -> None:
-        for index in range(job.computed // job.block_size, computed // job.block_size):
+        for index in range(job.computed // job.block_size, min(computed, job.trunk) // job.block_size):
             self.cache.publish(job, index, job.blocks[index])
         job.computed = computed
 
-    def _commit_tokens(self, job: Job, tokens: tuple[int, ...]) -> None:
-        for token in tokens:
+    def _commit_draw(self, job: Job, sample: Sample) -> None:
+        for token in sample.tokens:
             job.record.commit(job.sequence, token)
-        self._advance(job, job.known - 1)
-        self._report.tokens.append((job, tokens, job.scores))
+        self._advance(job, job.known - bool(sample.tokens))
+        if sample.moves and (parents := job.record.branch(sample.moves)):
+            self.pool.unpin(job.fork(parents))
+        self._report.drawn.append((job, sample._replace(scores=tuple(job.scores))))
         job.scores = []
         if job.sequence.finish_reason:
             self.end(job)
@@ -242,8 +254,9 @@ class Scheduler:
 
     def _park(self, job: Job) -> None:
         """Its last block is lent too, though not full, so that the borrower computes no token of the prompt."""
-        for key in job.keys(job.computed // job.block_size, job.computed):
-            self.pool.publish(job.blocks[-1], key)
+        last = job.reusable // job.block_size
+        for key in job.keys(last, job.reusable):
+            self.pool.publish(job.blocks[last], key)
         del self._running[job]
         self._parked.add(job)
         job.state = State.PARKED
@@ -260,30 +273,10 @@ class Scheduler:
 
     def _release(self, job: Job, state: State) -> None:
         self._running.pop(job, None)
+        self.pool.unpin(job.fork([0]))
         self.cache.release(job, job.blocks)
-        job.state, job.blocks, job.computed, job.scores = state, array("i"), 0, []
-
-
-def _has_room(job: Job) -> bool:
-    return job.known <= len(job.blocks) * job.block_size
+        job.state, job.tables, job.computed, job.scores, job.encoded = state, Tables(), 0, [], None
 
 
 def _queue_order(job: Job) -> tuple[float, float]:
     return (float("-inf"), job.record.arrived_s) if job.overtaken >= MAX_OVERTAKES else job.rank
-
-
-def _cut(shares: dict[Job, int], limits: Limits) -> Iterator[Chunk]:
-    scored_left, spare = MAX_SCORED_TOKENS, min(limits.free_tokens, limits.step_tokens) - sum(shares.values())
-    for job, count in shares.items():
-        picks, draft = int(count == job.pending), []
-        if job.scores_prompt:
-            count = picks = min(count, scored_left)
-            scored_left -= count
-        elif picks and spare > 0:
-            # A draft takes no block of its own, and cannot run past the answer's last token.
-            room = min(len(job.blocks) * job.block_size, job.longest - 1) - job.known
-            draft = job.drafter.propose(job, limit) if (limit := min(limits.max_draft_len, spare, room)) > 0 else []
-            spare -= len(draft)
-        if count:
-            tokens = job.tokens(job.computed, job.computed + count) + draft
-            yield Chunk(job, tokens, job.computed, job.blocks, picks + len(draft), len(draft))

@@ -18,12 +18,13 @@ from baton.grammar import GrammarCompiler, GrammarError
 from baton.protocol import HEARTBEAT_S, ORCHESTRATOR_SILENCE_S, TOKEN_HEADER
 from baton.record import Record
 from baton.worker_pb2_grpc import WorkerServicer
-from worker_engine.batch import StepReport
+from worker_engine.batch import HandedBack, StepReport
 from worker_engine.engine import Engine
 from worker_engine.job import Job, State
 from worker_engine.loans import Loans
 
 GRAMMAR_THREADS = 2
+FAILURE_KINDS: dict[type, pb.Failure.Kind] = {BadRequest: pb.Failure.BAD_REQUEST, HandedBack: pb.Failure.HANDED_BACK}
 
 
 @dataclass(eq=False)
@@ -83,18 +84,20 @@ class WorkerService(WorkerServicer):
         for job, started, when_s in step.started:
             started.age_s = time.monotonic() - when_s
             reports[job.owner].started.append(started)
-        for job, tokens, scores in step.tokens:
+        for job, sample in step.drawn:
             report = reports[job.owner]
-            report.token_legs.extend([job.leg] * len(tokens))
-            report.tokens.extend(tokens)
-            if scores:
-                report.scores.add(leg=job.leg, scores=scores)
+            report.token_legs.extend([job.leg] * len(sample.tokens))
+            report.tokens.extend(sample.tokens)
+            if sample.moves:
+                report.moves[job.leg].CopyFrom(sample.moves)
+            if sample.scores:
+                report.scores.add(leg=job.leg, scores=sample.scores)
             if job.state is State.ENDED:
                 job.owner.jobs.pop(job.leg, None)
         for job in step.parked:
             reports[job.owner].parked.append(job.leg)
         for job, error in step.failures:
-            reports[job.owner].failures.add(leg=job.leg, message=str(error), bad_request=isinstance(error, BadRequest))
+            reports[job.owner].failures.add(leg=job.leg, message=str(error), kind=FAILURE_KINDS.get(type(error)))
             job.owner.jobs.pop(job.leg, None)
 
         everyone = step.cache is not None or step.load != self._load
@@ -130,11 +133,10 @@ class WorkerService(WorkerServicer):
     def _resume(self, session: Session, resumes: list[pb.Resume]) -> None:
         block_size = self._hello.fingerprint.tokens_per_block
         for resume in resumes:
-            job = Job(
-                Record.from_wire(resume.record), block_size, resume.leg, session, list(resume.lenders), resume.reserve
-            )
+            record = Record.from_wire(resume.record)
+            job = Job(record, block_size, resume.leg, session, list(resume.lenders), resume.reserve, resume.history)
             session.jobs[job.leg] = job
-            job.keys(0, job.known)  # Hashed here, so that the step loop need not.
+            job.keys(0, job.trunk)  # Hashed here, so that the step loop need not.
             if job.record.grammar:
                 self._compilers.submit(self._add_guided, job)
             else:
@@ -145,8 +147,8 @@ class WorkerService(WorkerServicer):
         if job.state is State.ENDED:
             return
         try:
-            job.constraint = self._grammars.compile(job.record.grammar)
-            job.constraint.allowed(job.sequence.tokens)  # Replayed here, for the same reason.
+            job.constraints = [self._grammars.compile(job.record.grammar)]
+            job.constraints[0].allowed(job.sequence.tokens)  # Replayed here, for the same reason.
         except GrammarError as error:
             with self._engine.scheduling() as scheduler:
                 scheduler.fail(job, BadRequest(f"its grammar could not be followed: {error}"))

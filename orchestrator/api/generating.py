@@ -5,7 +5,7 @@ from functools import partial
 
 from aiohttp import web
 
-from orchestrator.api import messages, openai, responses
+from orchestrator.api import audio, messages, openai, responses
 from orchestrator.api.inference import Inference
 
 
@@ -15,4 +15,6 @@ def handlers(inference: Inference) -> dict[str, Callable[[web.Request], Awaitabl
         "/v1/completions": partial(inference.serve, openai.Completion),
         "/v1/responses": partial(inference.serve, responses.Response),
         "/v1/messages": partial(inference.serve, messages.Messages),
+        "/v1/audio/transcriptions": partial(audio.serve, inference, "transcribe"),
+        "/v1/audio/translations": partial(audio.serve, inference, "translate"),
     }

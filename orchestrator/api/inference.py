@@ -1,8 +1,9 @@
 """The one way that an inference request is served, whichever API it came by."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -58,16 +59,25 @@ class Inference:
     request_log: RequestLog
 
     async def serve(self, api: Api, request: web.Request) -> web.StreamResponse:
-        arrived_s, outcome, answer = time.monotonic(), "error", None
-        try:
+        with self.answering(request) as answer:
             capacity = self.track.fleet.capacity()
             exchange = await self.read(request, lambda fields, model: api(fields, model, self.intake, capacity))
             if grammar := exchange.question.records[0].grammar:
                 await self.check_grammar(grammar, exchange.question.grammar_param)
-            with Answer(self.track, exchange.question, arrived_s) as answer:
-                response = await (_stream(request, exchange, answer) if exchange.streams else _gather(exchange, answer))
+            answer.accept(exchange.id)
+            answer.ask(exchange.question)
+            if exchange.streams:
+                return await stream(request, _events(exchange, answer), exchange.error_event, answer)
+            return await _gather(exchange, answer)
+
+    @contextlib.contextmanager
+    def answering(self, request: web.Request) -> Iterator[Answer]:
+        """However the request ends, its workers let go of it, and it is counted and logged."""
+        outcome, answer = "error", Answer(self.track)
+        try:
+            with answer:
+                yield answer
             outcome = "success" if answer.finished else "error"
-            return response
         except (asyncio.CancelledError, ConnectionError):
             outcome = "cancelled"
             raise asyncio.CancelledError from None
@@ -76,23 +86,28 @@ class Inference:
             raise
         finally:
             self.track.metrics.requests.labels(outcome).inc()
-            if answer:
-                self.request_log.add(exchange.id, _header(request, "X-Request-Id"), outcome, answer)
+            if answer.choices:
+                self.request_log.add(answer.id, _header(request, "X-Request-Id"), outcome, answer)
             if outcome == "success":
-                self.track.metrics.request_duration.observe(time.monotonic() - arrived_s)
+                self.track.metrics.request_duration.observe(time.monotonic() - answer.arrived_s)
+
+    def model_of(self, fields: Json) -> str:
+        names = self.track.config.model_names
+        name: str = fields.get("model") or names[0]
+        if isinstance(name, str) and name not in names:
+            raise unknown_model(name, names)
+        return name
 
     async def read(self, request: web.Request, understand: Callable[[Json, str], T]) -> T:
         """Calls `understand` with the request's fields and the name of the model."""
-        body, names = await read_body(request), self.track.config.model_names
+        body = await read_body(request)
 
         def work() -> T:
             fields = parse_body(body)
-            name = fields.get("model") or names[0]
-            if isinstance(name, str) and name not in names:
-                raise unknown_model(name, names)
-            return understand({"prompt_cache_key": _header(request, "X-Session-Id")} | fields, name)
+            return understand({"prompt_cache_key": _header(request, "X-Session-Id")} | fields, self.model_of(fields))
 
-        return work() if len(body) <= INLINE_BODY_BYTES else await asyncio.to_thread(work)
+        is_quick = len(body) <= INLINE_BODY_BYTES and not self.prompts.pictures
+        return work() if is_quick else await asyncio.to_thread(work)
 
 
 def _header(request: web.Request, name: str) -> str | None:
@@ -110,28 +125,37 @@ async def _gather(exchange: Exchange, answer: Answer) -> web.StreamResponse:
     while not answer.finished:
         for delta in await answer.read():
             choices[delta.index].extend(delta)
-    return json_response(exchange.whole(answer, choices))
+    found = [choice for choice in choices if choice.finish_reason]
+    if answer.records[0].sampling.returns_logits:
+        return json_response(await asyncio.to_thread(exchange.whole, answer, found))
+    return json_response(exchange.whole(answer, found))
 
 
-async def _stream(request: web.Request, exchange: Exchange, answer: Answer) -> web.StreamResponse:
+async def _events(exchange: Exchange, answer: Answer) -> AsyncIterator[bytes]:
+    while not answer.finished:
+        yield b"".join([event for delta in await answer.read() for event in exchange.events(answer, delta)])
+    yield b"".join(exchange.last_events(answer))
+
+
+async def stream(
+    request: web.Request, events: AsyncIterator[bytes], error_event: Callable[[ApiError], bytes], answer: Answer
+) -> web.StreamResponse:
+    """`events` must yield, if only nothing, whenever a read of the answer returns."""
     response = web.StreamResponse(headers=STREAM_HEADERS)
     await response.prepare(request)
     loop = asyncio.get_running_loop()
     written_s, alarm = loop.time(), loop.call_later(KEEP_ALIVE_S, answer.interrupt)
     try:
-        while not answer.finished:
-            events = b"".join([event for delta in await answer.read() for event in exchange.events(answer, delta)])
+        async for news in events:
             now_s = loop.time()
-            if events or now_s - written_s > KEEP_ALIVE_S - 0.1:
+            if news or now_s - written_s > KEEP_ALIVE_S - 0.1:
                 written_s = now_s
-                await response.write(events or b": waiting\n\n")
+                await response.write(news or b": waiting\n\n")
             if now_s > alarm.when() - 0.1:
                 alarm.cancel()
                 alarm = loop.call_at(written_s + KEEP_ALIVE_S, answer.interrupt)
-        ending = b"".join(exchange.last_events(answer))
     except ApiError as error:
-        ending = exchange.error_event(error)
+        await response.write(error_event(error))
     finally:
         alarm.cancel()
-    await response.write(ending)
     return response

@@ -14,16 +14,18 @@ from orchestrator.answer import Answer
 from orchestrator.api import tokens
 from orchestrator.api.wire import error_type, event
 from orchestrator.choice import Delta
+from orchestrator.content import Content, text_of
 from orchestrator.fleet import Capacity
 from orchestrator.intake import Intake
 from orchestrator.prompts import Prompts
-from orchestrator.schemas import MAX_MESSAGES, MAX_TOOLS, Body, ChatRequest, Content, Items, StopStrings, ToolName
+from orchestrator.schemas import MAX_MESSAGES, MAX_TOOLS, Body, ChatRequest, Items, StopStrings, ToolName
 from orchestrator.text.parts import Arguments, Call, Part, Reasoning, Text, join
 from orchestrator.text.template import Json
 
 # Some clients put a line that differs in every request at the head of the system prompt, which would defeat all reuse.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+SAID = "text", "image"
 SAME_FIELDS = (
     "stream",
     "temperature",
@@ -38,8 +40,9 @@ SAME_FIELDS = (
 
 
 class Block(Body):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str = ""
+    source: Json = {}
     thinking: str = ""
     id: str = ""
     name: str = ""
@@ -85,7 +88,7 @@ class Conversation(Body):
     chat_template_kwargs: Json = {}
 
     def as_chat(self) -> Json:
-        system = BILLING_LINE.sub("", self.system)
+        system = BILLING_LINE.sub("", text_of(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in _as_messages(turn)]
         functions = [
@@ -125,10 +128,11 @@ def _as_messages(turn: Turn) -> Iterator[Json]:
 
     for result in blocks("tool_result"):
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.content}
-    if blocks("text") or not blocks("tool_result"):
+    said = [block.model_dump(include={"type", "text", "source"}) for block in turn.content if block.type in SAID]
+    if said or not blocks("tool_result"):
         yield {
             "role": turn.role,
-            "content": [block.text for block in blocks("text")],
+            "content": said,
             "reasoning_content": "".join(block.thinking for block in blocks("thinking")) or None,
             "tool_calls": [
                 {"id": use.id, "function": {"name": use.name, "arguments": json.dumps(use.input)}}

@@ -9,7 +9,7 @@ from itertools import accumulate
 from baton import worker_pb2 as pb
 from baton.errors import ApiError
 from orchestrator.answer import Answer, Usage
-from orchestrator.api.wire import event, openai_error
+from orchestrator.api.wire import event, logits_field, openai_error
 from orchestrator.choice import Delta
 from orchestrator.fleet import Capacity
 from orchestrator.intake import Intake, Question
@@ -31,7 +31,7 @@ class OpenAiExchange(ABC):
         self.question = question
         self.streams = request.stream
         self._options = request.stream_options
-        self._returns_ids = request.return_token_ids
+        self._returns_ids, self._returns_logits = request.return_token_ids, request.return_generation_logits
         kind = self.chunk_object if self.streams else self.whole_object
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
@@ -63,6 +63,8 @@ class OpenAiExchange(ABC):
         self._begun.add(delta.index)
         if self._returns_ids:
             choice["token_ids"] = delta.tokens
+        if self._returns_logits:
+            choice["generation_logits"] = logits_field(delta.scores)
         return {"index": delta.index, **choice, "finish_reason": delta.finish_reason}
 
     @abstractmethod
@@ -76,6 +78,7 @@ class Chat(OpenAiExchange):
         request = ChatRequest.parse(fields)
         super().__init__(request, intake.chat(request, capacity), model)
         self._calls_begun = [0] * request.n
+        self._returns_logprobs = request.logprobs
 
     def _content(self, answer: Answer, delta: Delta, *, first: bool) -> Json:
         message: Json = {"role": "assistant", "content": ""} if first else {}
@@ -98,7 +101,9 @@ class Chat(OpenAiExchange):
             message["tool_calls"] = calls
             if not self.streams:
                 message["content"] = message["content"] or None
-        logprobs = {"content": _chat_logprobs(answer.tokenizer, delta)} if delta.scores else None
+        logprobs = (
+            {"content": _chat_logprobs(answer.tokenizer, delta)} if self._returns_logprobs and delta.scores else None
+        )
         return {"delta" if self.streams else "message": message, "logprobs": logprobs}
 
     def _place(self, delta: Delta) -> Json:

@@ -12,9 +12,10 @@ from baton.errors import ApiError, BadRequest
 from orchestrator.answer import Answer
 from orchestrator.api.wire import error_type, event
 from orchestrator.choice import Delta
+from orchestrator.content import Content, text_of
 from orchestrator.fleet import Capacity
 from orchestrator.intake import Intake
-from orchestrator.schemas import MAX_MESSAGES, MAX_TOOLS, Body, ChatRequest, Content, Function, Items
+from orchestrator.schemas import MAX_MESSAGES, MAX_TOOLS, Body, ChatRequest, Function, Items
 from orchestrator.text.parts import Arguments, Call, Part, Reasoning, Text, join
 from orchestrator.text.template import Json
 
@@ -85,7 +86,7 @@ def _assistant_message(items: list[Item]) -> Json:
     return {
         "role": "assistant",
         "content": [item.content for item in items if item.type == "message"],
-        "reasoning_content": "".join(item.content for item in items if item.type == "reasoning") or None,
+        "reasoning_content": "".join(text_of(item.content) for item in items if item.type == "reasoning") or None,
         "tool_calls": [
             {"id": call.call_id, "function": {"name": call.name, "arguments": call.arguments}} for call in calls
         ],

@@ -1,17 +1,20 @@
 """JSON in, and JSON or server-sent events out."""
 
+import base64
 from typing import Any
 
 import orjson
 import pydantic_core
 from aiohttp import web
 
+from baton import worker_pb2 as pb
 from baton.errors import ApiError, BadRequest, TooLarge
 from orchestrator.text.template import Json
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_COMMAS = 1_100_000
 """Parsing holds the GIL for a time that grows with the number of values, and each value but one follows a comma."""
+BASE64_SLICE_BYTES = 3 << 18
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -56,6 +59,14 @@ def json_response(body: Any, status: int = 200) -> web.Response:
 def event(data: Json, name: str = "") -> bytes:
     line = b"data: " + orjson.dumps(data) + b"\n\n"
     return f"event: {name}\n".encode() + line if name else line
+
+
+def logits_field(scores: list[pb.Score]) -> Json:
+    """A row for each token. It is encoded a slice at a time, so that other threads get their turns."""
+    data = memoryview(b"".join([score.logits for score in scores]))
+    slices = (base64.b64encode(data[at : at + BASE64_SLICE_BYTES]) for at in range(0, len(data), BASE64_SLICE_BYTES))
+    shape = [len(scores), len(data) // 4 // (len(scores) or 1)]
+    return {"shape": shape, "dtype": "float32", "data": orjson.Fragment(b"".join([b'"', *slices, b'"']))}
 
 
 def error_type(error: ApiError) -> str:

@@ -9,10 +9,9 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from tests.test_worker_engine.forward import CPU, PLAIN, load, sizes_of
-from worker_engine.batch import Chunk
+from worker_engine.batch import Stretch
 from worker_engine.ops.cuda.ops import CudaOps
-from worker_engine.ops.interface import Step
-from worker_engine.ops.reference import ReferenceOps
+from worker_engine.ops.step import Step
 
 SHARED_MEMORY_BYTES = 227 << 10
 
@@ -31,6 +30,6 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
     for dtype, head_dim in ((torch.bfloat16, 128), (torch.float32, 64)):
         ops = CudaOps(replace(PLAIN, layers=1, heads=8, head_dim=head_dim, qk_norm=True), sizes_of(dtype), CPU)
-        forward = ReferenceOps.compile(ops, load(ops))
+        forward = ops.compile(load(ops))
         for count in (1, 16):
-            forward(Step.of([Chunk(None, [0] * count, 0, [0], 1)], 16))
+            forward(Step.of([Stretch([0] * count, 0, [0], 1)], 16))

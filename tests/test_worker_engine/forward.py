@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from worker_engine.batch import Chunk
+from worker_engine.batch import Stretch
 from worker_engine.models.decoder import Decoder
 from worker_engine.models.spec import DecoderSpec
 from worker_engine.models.weights import DummyWeights
-from worker_engine.ops.interface import Sizes, Step
+from worker_engine.ops.interface import Sizes
 from worker_engine.ops.reference import ReferenceOps
+from worker_engine.ops.step import Step
 
 CPU = torch.device("cpu")
 BLOCKS = 128
@@ -59,7 +60,7 @@ def logits_of(forward, sequences, block_size, seed=None, longest_chunk=60):
                 256 if seed is None else 1 if decoding else chance.randint(1, longest_chunk),
             )
             tokens = sequences[index][start : start + count]
-            chunks[index] = Chunk(None, tokens, start, tables[index], len(tokens))
+            chunks[index] = Stretch(tokens, start, tables[index], len(tokens))
         logits = forward(Step.of(list(chunks.values()), block_size)).cpu().clone()
         for index, part in zip(chunks, logits.split([chunk.picks for chunk in chunks.values()]), strict=True):
             rows[index] += part

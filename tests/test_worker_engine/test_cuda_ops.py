@@ -13,14 +13,13 @@ from tests.test_worker_engine.forward import NARROW, PLAIN, RAGGED, load, logits
 from worker_engine.ops.cuda import attention
 from worker_engine.ops.cuda.graphs import DecodeGraphs
 from worker_engine.ops.cuda.ops import CudaOps
-from worker_engine.ops.reference import ReferenceOps
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def eager(spec, sizes):
     ops = CudaOps(spec, sizes, DEVICE)
-    return ReferenceOps.compile(ops, load(ops))
+    return ops.compile(load(ops))
 
 
 @pytest.mark.parametrize(
@@ -41,18 +40,18 @@ def test_kernels_match_the_reference(spec, sizes, tolerance, monkeypatch):
 
 
 def test_a_decode_step_padded_for_a_graph_equals_the_reference_and_writes_only_its_own_slots(monkeypatch):
-    from worker_engine.batch import Chunk
-    from worker_engine.ops.interface import Step
+    from worker_engine.batch import Stretch
+    from worker_engine.ops.step import Step
 
     monkeypatch.setattr(attention, "MAX_SPLITS", 2)
     spec, sizes = replace(PLAIN, layers=1), sizes_of()
     ops = CudaOps(spec, sizes, DEVICE)
     model, theirs = load(ops), reference(spec, sizes)
-    graphs = DecodeGraphs(model, 8, 16, DEVICE, capture=lambda run: run)
-    prefill = Step.of([Chunk(None, [row] * 40, 0, [3 * row + 1, 3 * row + 2, 3 * row + 3], 0) for row in range(3)], 16)
-    decode = Step.of([Chunk(None, [9], 40, list(table), 1) for table in prefill.tables], 16)
+    graphs = DecodeGraphs(model, spec, sizes, DEVICE, capture=lambda run: run)
+    prefill = Step.of([Stretch([row] * 40, 0, [3 * row + 1, 3 * row + 2, 3 * row + 3], 0) for row in range(3)], 16)
+    decode = Step.of([Stretch([9], 40, list(table), 1) for table in prefill.behind.tables], 16)
     assert graphs.covers(decode) and not graphs.covers(prefill)
-    ReferenceOps.compile(ops, model)(prefill), theirs(prefill)
+    ops.compile(model)(prefill), theirs(prefill)
     torch.testing.assert_close(graphs(decode).cpu(), theirs(decode), atol=5e-5, rtol=0)
     assert ops.pool[0].isnan().all() and ops.pool[-1].isnan().all()
 
@@ -73,7 +72,7 @@ def test_flash_attention_is_given_what_its_interface_asks_for():
     spec, sequences = replace(PLAIN, layers=1), sequences_of(3, 20)
     ops = CudaOps(spec, sizes_of(), DEVICE)
     ops._attention = functools.partial(attention.flash_attention, varlen, 2)
-    ours = logits_of(ReferenceOps.compile(ops, load(ops)), sequences, 16, seed=0)
+    ours = logits_of(ops.compile(load(ops)), sequences, 16, seed=0)
     torch.testing.assert_close(ours, logits_of(reference(spec, sizes_of()), sequences, 16), atol=5e-5, rtol=0)
 
 
@@ -82,4 +81,4 @@ def test_every_kernel_compiles_for_sm_90(tmp_path):
     compiled = subprocess.check_output(
         [sys.executable, "-m", "tests.test_worker_engine.compile_sm_90"], env=environment
     )
-    assert set(compiled.decode().split()) == {"norm", "gate", "rotate_and_store", "attend", "merge"}
+    assert set(compiled.decode().split()) == {"norm", "gate", "store", "attend", "merge"}

@@ -15,9 +15,10 @@ from ctx_worker.role import ContextRole
 from gen_worker.role import GenerationRole
 from worker_engine.batch import Sample
 from worker_engine.cache import Cache, Offload
+from worker_engine.chunking import Limits
 from worker_engine.job import Job, State
 from worker_engine.pool import BlockPool
-from worker_engine.scheduler import MAX_OVERTAKES, Limits, Scheduler
+from worker_engine.scheduler import MAX_OVERTAKES, Scheduler
 
 BLOCK = 4
 ROLES = [ContextRole(), GenerationRole("MAX_UTILIZATION"), GenerationRole("GUARANTEED_NO_EVICT")]

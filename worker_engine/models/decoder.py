@@ -5,18 +5,19 @@ from typing import Generic
 import torch
 
 from worker_engine.models.spec import DecoderSpec
-from worker_engine.models.weights import Weights
-from worker_engine.ops.interface import Matrix, Ops, Rotary, Rows, Step
+from worker_engine.models.weights import Reader, within
+from worker_engine.ops.interface import Matrix, Ops, Rotary, Rows
+from worker_engine.ops.step import Step
 
 
 class Decoder(Generic[Rows, Matrix]):
-    def __init__(self, spec: DecoderSpec, weights: Weights, ops: Ops[Rows, Matrix]) -> None:
+    def __init__(self, spec: DecoderSpec, weights: Reader, ops: Ops[Rows, Matrix], prefix: str = "model") -> None:
         self.ops = ops
-        table = spec.vocab_size, spec.hidden_size
+        own, table = within(weights, prefix), (spec.vocab_size, spec.hidden_size)
         angles = ops.constant(rotary_angles(spec))
-        self.embedding = ops.matrix(weights("model.embed_tokens.weight", *table))
-        self.layers = [Layer(spec, weights, ops, index, angles) for index in range(spec.layers)]
-        self.norm = ops.constant(weights("model.norm.weight", spec.hidden_size))
+        self.embedding = ops.matrix(own("embed_tokens.weight", *table))
+        self.layers = [Layer(spec, within(own, f"layers.{index}"), ops, index, angles) for index in range(spec.layers)]
+        self.norm = ops.constant(own("norm.weight", spec.hidden_size))
         self.head = self.embedding if spec.tied_embeddings else ops.matrix(weights("lm_head.weight", *table))
 
     def __call__(self, step: Step) -> Rows:
@@ -29,11 +30,8 @@ class Decoder(Generic[Rows, Matrix]):
 
 class Layer(Generic[Rows, Matrix]):
     def __init__(
-        self, spec: DecoderSpec, weights: Weights, ops: Ops[Rows, Matrix], index: int, angles: torch.Tensor
+        self, spec: DecoderSpec, read: Reader, ops: Ops[Rows, Matrix], index: int, angles: torch.Tensor
     ) -> None:
-        def read(name: str, *shape: int) -> torch.Tensor:
-            return weights(f"model.layers.{index}.{name}", *shape)
-
         def read_qkv(part: str, *depth: int) -> torch.Tensor:
             heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
             return torch.cat([read(f"self_attn.{x}_proj.{part}", heads[x] * spec.head_dim, *depth) for x in "qkv"])
@@ -56,7 +54,7 @@ class Layer(Generic[Rows, Matrix]):
     def __call__(self, x: Rows, step: Step) -> Rows:
         ops = self.ops
         qkv = ops.linear(ops.norm(x, self.attention_norm), self.qkv)
-        queries = ops.rotate_and_store(qkv, self.rotary, self.index, step)
+        queries = ops.store(qkv, self.index, step, self.rotary)
         x = ops.add_linear(x, ops.attend(queries, self.index, step), self.output)
         return ops.add_linear(x, ops.gated_linear(ops.norm(x, self.mlp_norm), self.gate_up), self.down)
 

@@ -13,13 +13,19 @@ from baton.errors import ConfigError
 SAMPLES_PER_TENSOR = 256
 
 
-class Weights(Protocol):
+class Reader(Protocol):
+    def __call__(self, name: str, *shape: int) -> torch.Tensor: ...
+
+
+def within(read: Reader, prefix: str) -> Reader:
+    return lambda name, *shape: read(f"{prefix}.{name}", *shape)
+
+
+class Weights(Reader, Protocol):
     revision: str
     """Tells these weights from others of the same shape, on any host."""
     origin: str
     """Tells them exactly, on this host."""
-
-    def __call__(self, name: str, *shape: int) -> torch.Tensor: ...
 
 
 class StoredWeights:
@@ -62,4 +68,4 @@ class DummyWeights:
     def __call__(self, name: str, *shape: int) -> torch.Tensor:
         self._generator.manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=self._generator, device=self._generator.device)
-        return 1 + 0.1 * noise if name.endswith("norm.weight") else noise.mul_(shape[-1] ** -0.5)
+        return 1 + 0.1 * noise if "norm" in name and name.endswith("weight") else noise.mul_(shape[-1] ** -0.5)

@@ -3,49 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
 from kvtransfer.memory import Memory
-from worker_engine.batch import Chunk
 from worker_engine.models.spec import DecoderSpec
+from worker_engine.ops.step import Step
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
-
-
-class Step(NamedTuple):
-    """One forward pass as int32 arrays: numpy on the host, tensors once on a device. A row is a token."""
-
-    tokens: Any  # [rows]
-    positions: Any  # [rows]
-    slots: Any  # [rows]: block * block_size + offset, where the row's KV goes; negative for padding
-    row_starts: Any  # [chunks + 1]
-    lengths: Any  # [chunks]: the sequence's tokens, up to the chunk's last
-    tables: Any  # [chunks, blocks]
-    picked: Any  # the rows that need logits
-
-    @staticmethod
-    def of(chunks: Sequence[Chunk], block_size: int) -> "Step":
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        picked: list[int] = []
-        row_starts, lengths = [0], []
-        tables = np.zeros((len(chunks), max((len(chunk.blocks) for chunk in chunks), default=0)), np.int32)
-        for table, chunk in zip(tables, chunks, strict=True):
-            span = range(chunk.start, chunk.start + len(chunk.tokens))
-            tokens += chunk.tokens
-            positions += span
-            slots += (chunk.blocks[p // block_size] * block_size + p % block_size for p in span)
-            picked += range(len(tokens) - chunk.picks, len(tokens))
-            row_starts.append(len(tokens))
-            lengths.append(span.stop)
-            table[: len(chunk.blocks)] = chunk.blocks
-        arrays = tokens, positions, slots, row_starts, lengths, tables, picked
-        return Step(*(np.asarray(array, np.int32) for array in arrays))
+Activation = Literal["gelu", "gelu_tanh"]
 
 
 class Rotary(NamedTuple):
@@ -75,7 +43,7 @@ class Sizes:
 
 
 class Ops(ABC, Generic[Rows, Matrix]):
-    """Used in this order: prepare the weights, `allocate_pool`, then `compile` the model."""
+    """Used in this order: prepare the weights and `allocate_pool`, then `compile` programs."""
 
     device: torch.device
     kv_layout: str
@@ -100,12 +68,19 @@ class Ops(ABC, Generic[Rows, Matrix]):
     def allocate_pool(self, blocks: int) -> Memory: ...
 
     @abstractmethod
-    def compile(self, model: Callable[[Step], Rows]) -> Callable[[Step], torch.Tensor]:
-        """The model as a function from a host `Step` to float32 logits, which stay valid until its next call."""
+    def compile(self, program: Callable[[Step], Rows]) -> Callable[[Step], torch.Tensor]:
+        """The program as a function of a host `Step`. Its result is float32, and valid until any program next runs."""
+
+    def compile_decoder(self, decoder: Callable[[Step], Rows]) -> Callable[[Step], torch.Tensor]:
+        """The same, for the program that runs at every token."""
+        return self.compile(decoder)
 
     @abstractmethod
     def draw(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
         """A token for each row, whatever the row holds: NaN counts as minus infinity."""
+
+    def finish(self) -> None:
+        """Waits until all that was started has been computed."""
 
     def rest(self) -> None:
         """No step is coming for now."""
@@ -122,7 +97,16 @@ class Ops(ABC, Generic[Rows, Matrix]):
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix: ...
 
     @abstractmethod
-    def embed(self, table: Matrix, step: Step) -> Rows: ...
+    def embed(self, table: Matrix, step: Step) -> Rows:
+        """Each token's row of the table, or of the step's features."""
+
+    @abstractmethod
+    def features(self, width: int, step: Step) -> Rows:
+        """For a step that has no other rows."""
+
+    @abstractmethod
+    def add_positions(self, x: Rows, table: torch.Tensor, step: Step) -> Rows:
+        """`table` is a constant: `[positions, width]`. May overwrite `x`."""
 
     @abstractmethod
     def pick(self, x: Rows, step: Step) -> Rows:
@@ -133,7 +117,10 @@ class Ops(ABC, Generic[Rows, Matrix]):
         """RMS norm."""
 
     @abstractmethod
-    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+    def layer_norm(self, x: Rows, scale: torch.Tensor, bias: torch.Tensor) -> Rows: ...
+
+    @abstractmethod
+    def linear(self, x: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows: ...
 
     @abstractmethod
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
@@ -144,9 +131,9 @@ class Ops(ABC, Generic[Rows, Matrix]):
         """`silu(gate(x)) * up(x)`."""
 
     @abstractmethod
-    def rotate_and_store(self, qkv: Rows, rotary: Rotary, layer: int, step: Step) -> Rows:
-        """Rotates queries and keys, stores keys and values, and returns the queries. May overwrite `qkv`."""
+    def store(self, qkv: Rows, layer: int, step: Step, rotary: Rotary | None = None) -> Rows:
+        """Rotates queries and keys, stores keys and values, and returns any queries. May overwrite `qkv`."""
 
     @abstractmethod
-    def attend(self, queries: Rows, layer: int, step: Step) -> Rows:
-        """Causal attention of each row over its sequence's blocks. Never lets an unwritten slot reach the result."""
+    def attend(self, queries: Rows, layer: int, step: Step, *, causal: bool = True) -> Rows:
+        """Attention over `step.behind`, or else `step.across`. Never lets an unwritten slot reach the result."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from kvtransfer.memory import Memory, allocate
 from worker_engine.models.spec import DecoderSpec
-from worker_engine.ops.interface import Draw, Ops, Rotary, Sizes, Step
+from worker_engine.ops.interface import Activation, Draw, Ops, Rotary, Sizes
+from worker_engine.ops.step import Sight, Step
 
 
 class Dense(NamedTuple):
@@ -25,7 +26,7 @@ class ReferenceOps(Ops[Tensor, Dense]):
     def __init__(self, spec: DecoderSpec, sizes: Sizes, device: torch.device) -> None:
         super().__init__(spec, sizes)
         self.device = device
-        self._block_shape = spec.layers, 2, sizes.block_size, spec.kv_heads, spec.head_dim
+        self._block_shape = spec.kv_layers, 2, sizes.block_size, spec.kv_heads, spec.head_dim
 
     @property
     def block_bytes(self) -> int:
@@ -36,8 +37,11 @@ class ReferenceOps(Ops[Tensor, Dense]):
         self.pool = memory.bytes.view(self.sizes.kv_dtype).view(blocks, *self._block_shape)
         return memory
 
-    def compile(self, model: Callable[[Step], Tensor]) -> Callable[[Step], Tensor]:
-        return lambda step: model(Step(*(torch.from_numpy(array).to(self.device) for array in step))).float()
+    def compile(self, program: Callable[[Step], Tensor]) -> Callable[[Step], Tensor]:
+        def move(part: Any) -> Any:
+            return Sight(*map(move, part)) if isinstance(part, Sight) else torch.as_tensor(part, device=self.device)
+
+        return lambda step: program(Step(*map(move, step))).float()
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         logits = logits.nan_to_num(nan=torch.finfo(logits.dtype).min)
@@ -64,7 +68,16 @@ class ReferenceOps(Ops[Tensor, Dense]):
         return self.matrix(torch.cat([gate, up]))
 
     def embed(self, table: Dense, step: Step) -> Tensor:
-        return functional.embedding(step.tokens, table.weight)
+        if not len(step.features):
+            return functional.embedding(step.tokens, table.weight)
+        embedded = functional.embedding(step.tokens.clamp(min=0), table.weight)
+        return embedded.where(step.tokens[:, None] >= 0, self.features(embedded.shape[1], step))
+
+    def features(self, width: int, step: Step) -> Tensor:
+        return functional.embedding((-1 - step.tokens).clamp(min=0), step.features).to(self.sizes.dtype)
+
+    def add_positions(self, x: Tensor, table: Tensor, step: Step) -> Tensor:
+        return x.add_(functional.embedding(step.positions, table))
 
     def pick(self, x: Tensor, step: Step) -> Tensor:
         return x.index_select(0, step.picked)
@@ -72,8 +85,12 @@ class ReferenceOps(Ops[Tensor, Dense]):
     def norm(self, x: Tensor, scale: Tensor) -> Tensor:
         return (functional.rms_norm(x.float(), x.shape[-1:], eps=self.spec.norm_eps) * scale).to(x.dtype)
 
-    def linear(self, x: Tensor, matrix: Dense) -> Tensor:
-        return functional.linear(x, *matrix)
+    def layer_norm(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+        return functional.layer_norm(x.float(), x.shape[-1:], scale, bias, self.spec.norm_eps).to(x.dtype)
+
+    def linear(self, x: Tensor, matrix: Dense, activation: Activation | None = None) -> Tensor:
+        y = functional.linear(x, *matrix)
+        return functional.gelu(y, approximate="none" if activation == "gelu" else "tanh") if activation else y
 
     def add_linear(self, residual: Tensor, x: Tensor, matrix: Dense) -> Tensor:
         residual.addmm_(x, matrix.weight.T)
@@ -83,30 +100,32 @@ class ReferenceOps(Ops[Tensor, Dense]):
         gate, up = self.linear(x, matrix).chunk(2, dim=1)
         return functional.silu(gate) * up
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Rotary, layer: int, step: Step) -> Tensor:
-        spec, block_size = self.spec, self.sizes.block_size
-        queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, *[spec.kv_heads] * 2], dim=1)
-        if rotary.head_norms is not None:
+    def store(self, qkv: Tensor, layer: int, step: Step, rotary: Rotary | None = None) -> Tensor:
+        kv_heads, block_size = self.spec.kv_heads, self.sizes.block_size
+        queries, keys, values = qkv.unflatten(1, (-1, self.spec.head_dim)).tensor_split([-2 * kv_heads, -kv_heads], 1)
+        if rotary and rotary.head_norms is not None:
             queries, keys = self.norm(queries, rotary.head_norms[0]), self.norm(keys, rotary.head_norms[1])
-        cos, sin = rotary.angles[step.positions, None].unbind(dim=2)  # [rows, 1, head_dim / 2]
-
-        def rotate(heads: Tensor) -> Tensor:
-            low, high = heads.chunk(2, dim=2)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(qkv.dtype)
-
-        for side, heads in enumerate([rotate(keys), values]):
+        if rotary:
+            queries, keys = (_rotate(heads, rotary.angles[step.positions]) for heads in (queries, keys))
+        for side, heads in enumerate([keys, values]):
             self.pool[:, layer, side][step.slots // block_size, step.slots % block_size] = heads.to(self.pool.dtype)
-        return rotate(queries).flatten(1)
+        return queries.flatten(1)
 
-    def attend(self, queries: Tensor, layer: int, step: Step) -> Tensor:
-        outputs = []
-        chunks = queries.unflatten(1, (self.spec.heads, -1)).split(step.row_starts.diff().tolist())
-        for chunk, length, table in zip(chunks, step.lengths.tolist(), step.tables, strict=True):
-            keys, values = (self.pool[table, layer, side].flatten(0, 1)[:length].to(chunk.dtype) for side in (0, 1))
-            visible = torch.ones(len(chunk), length, dtype=torch.bool, device=self.device).tril(length - len(chunk))
-            by_head = chunk.transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1)
+    def attend(self, queries: Tensor, layer: int, step: Step, *, causal: bool = True) -> Tensor:
+        outputs, sight = [], step.behind if causal else step.across
+        groups = queries.unflatten(1, (self.spec.heads, -1)).split(sight.row_starts.diff().tolist())
+        for group, length, table in zip(groups, sight.lengths.tolist(), sight.tables, strict=True):
+            keys, values = (self.pool[table, layer, side].flatten(0, 1)[:length].to(group.dtype) for side in (0, 1))
+            everything = torch.ones(len(group), length, dtype=torch.bool, device=self.device)
+            visible = everything.tril(length - len(group)) if causal else everything
+            by_head = group.transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1)
             outputs.append(functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1))
         return torch.cat(outputs).flatten(1)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    (low, high), (cos, sin) = heads.chunk(2, dim=2), angles[:, None].unbind(dim=2)  # [rows, heads, head_dim / 2]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(heads.dtype)
 
 
 def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

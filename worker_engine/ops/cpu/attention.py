@@ -7,7 +7,7 @@ result does not depend on which rows share its task.
 import numpy as np
 
 from worker_engine.ops.cpu.panels import PAIR, Pair, multiply, round_up
-from worker_engine.ops.cpu.tape import Geometry, Instruction
+from worker_engine.ops.cpu.tape import ACROSS, Geometry, Instruction
 from worker_engine.ops.cpu.vectors import (
     LANES,
     Pointer,
@@ -23,22 +23,24 @@ from worker_engine.ops.cpu.vectors import (
     store_lane,
     total,
 )
-from worker_engine.ops.interface import Step
+from worker_engine.ops.step import Sight, Step
 
-TASK_TOKENS = 16
+TASK_ROWS = 48
+"""How many (token, query head) pairs share one reading of the keys and values."""
 
 
 def scratch_floats(geometry: Geometry, max_seq_len: int) -> int:
     """The most that one call of `attend` uses."""
-    rows = TASK_TOKENS * geometry.heads // geometry.kv_heads
+    rows = geometry.task_tokens * geometry.heads // geometry.kv_heads
     return rows * (2 * round_up(geometry.head_dim, PAIR) + max_seq_len + 4 * PAIR)
 
 
 @kernel
-def rotate_and_store(op: Instruction, geometry: Geometry, step: Step, row: int) -> None:
-    heads, kv_heads, dim, block_size = geometry.heads, geometry.kv_heads, geometry.head_dim, geometry.block_size
+def store_row(op: Instruction, geometry: Geometry, step: Step, row: int) -> None:
+    kv_heads, dim, block_size = geometry.kv_heads, geometry.head_dim, geometry.block_size
     qkv, angles = floats(op.x) + row * op.x_stride, floats(op.weight) + step.positions[row] * dim
-    for head in range(heads + kv_heads):
+    heads = op.x_width // dim - 2 * kv_heads
+    for head in range(heads + kv_heads if op.weight else 0):
         if op.extra:
             _norm_head(qkv + head * dim, floats(op.extra) + (dim if head >= heads else 0), dim, geometry.norm_eps)
         _rotate_head(qkv + head * dim, angles, dim // 2)
@@ -72,12 +74,13 @@ def _rotate_head(head: Pointer, angles: Pointer, half: int) -> None:
 
 @kernel
 def attend(
-    op: Instruction, geometry: Geometry, step: Step, chunk: int, first: int, kv_head: int, scratch: Pointer
+    op: Instruction, geometry: Geometry, sight: Sight, chunk: int, first: int, kv_head: int, scratch: Pointer
 ) -> None:
-    """Up to `TASK_TOKENS` tokens of `chunk`, from step row `first`, for the query heads that share `kv_head`."""
+    """One task's tokens of the sight's group `chunk`, from row `first`, for the query heads that share `kv_head`."""
     dim, group = geometry.head_dim, geometry.heads // geometry.kv_heads
-    tokens = min(TASK_TOKENS, step.row_starts[chunk + 1] - first)
-    rows, length = tokens * group, step.positions[first] + tokens
+    left, table, causal = sight.row_starts[chunk + 1] - first, sight.tables[chunk], op.variant != ACROSS
+    tokens = min(geometry.task_tokens, left)
+    rows, length = tokens * group, sight.lengths[chunk] - (left - tokens if causal else 0)
     width = (dim + PAIR - 1) // PAIR * PAIR
     stride = (length // PAIR + 2) * PAIR + LANES  # An odd count of cache lines keeps rows out of each other's sets.
     queries, outputs, scores = scratch, scratch + rows * width, scratch + 2 * rows * width
@@ -89,11 +92,12 @@ def attend(
         for d in range(dim):
             queries[row * width + d] = query[d] * shrink
 
-    _score(queries, width, rows, kv, geometry, step.tables[chunk], length, scores, stride)
+    _score(queries, width, rows, kv, geometry, table, length, scores, stride)
     for row in range(rows):
         # The queries are spent, so each row's first cell keeps its softmax's denominator.
-        queries[row * width] = _weigh(scores + row * stride, step.positions[first + row // group] + 1, length)
-    _mix(scores, stride, rows, kv + geometry.keys_size, geometry, step.tables[chunk], length, outputs, width)
+        visible = length - tokens + row // group + 1 if causal else length
+        queries[row * width] = _weigh(scores + row * stride, visible, length)
+    _mix(scores, stride, rows, kv + geometry.keys_size, geometry, table, length, outputs, width)
 
     for row in range(rows):
         y = floats(op.y) + ((first + row // group) * op.y_stride + (kv_head * group + row % group) * dim)

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-EMBED, PICK, NORM, LINEAR, GATED_LINEAR, ROTATE_AND_STORE, ATTEND = range(7)
+EMBED, ADD_POSITIONS, PICK, NORM, LAYER_NORM, LINEAR, GATED_LINEAR, STORE, ATTEND = range(9)
+
+# The variants of an instruction: a linear one adds to its output or ends in an activation; attention is not causal.
+PLAIN, ADDING, GELU, GELU_TANH, ACROSS = range(5)
 
 Instruction = Any
 INSTRUCTION = np.dtype(
@@ -23,9 +26,9 @@ INSTRUCTION = np.dtype(
             "y",
             "y_stride",
             "y_width",
-            "weight",  # Panels, a norm's scale, or rotary angles.
+            "weight",  # Panels, a norm's scale, or a table by position.
             "extra",  # A bias or head norms; 0 if there is none.
-            "adds",  # Whether the result is added to the output.
+            "variant",
             "kv",  # The layer's place in the pool's first block.
         )
     ]
@@ -45,3 +48,4 @@ class Geometry(NamedTuple):
     keys_size: int  # One head's keys in one block: panels of `[head_dim, 16 tokens]`.
     head_stride: int  # Those, and then its values: panels of `[block_size, 16 dimensions]`.
     block_stride: int
+    task_tokens: int  # How many tokens one task of attention takes.

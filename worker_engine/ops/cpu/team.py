@@ -7,6 +7,7 @@ between any two tasks: that is how a worker yields cores to its neighbours in th
 
 import threading
 import weakref
+from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,9 +20,12 @@ from numba.extending import intrinsic
 from worker_engine.ops.cpu import attention, cores, kernels
 from worker_engine.ops.cpu.panels import PAIR
 from worker_engine.ops.cpu.tape import (
+    ACROSS,
+    ADD_POSITIONS,
     ATTEND,
     EMBED,
     GATED_LINEAR,
+    LAYER_NORM,
     LINEAR,
     NORM,
     PICK,
@@ -29,7 +33,7 @@ from worker_engine.ops.cpu.tape import (
     Instruction,
 )
 from worker_engine.ops.cpu.vectors import I64, LANES, Pointer, emits, floats, kernel, pointer
-from worker_engine.ops.interface import Step
+from worker_engine.ops.step import Sight, Step
 
 ROWWISE_TASK_ROWS = 8
 LINEAR_TASK_ROWS = 48
@@ -39,6 +43,8 @@ BENCHED_SLEEP_US = 300
 TAKEN, DONE = 0, 16  # The two counters, a cache line apart.
 
 Arguments = tuple[Any, ...]
+Spans = tuple[np.ndarray, np.ndarray]
+"""For each sight, the group and first row of each task of attention."""
 
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
@@ -47,31 +53,32 @@ usleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 class Team:
     """The calling thread, and a helper for each further core."""
 
-    def __init__(self, tape: np.ndarray, geometry: Geometry, max_seq_len: int, seat: cores.Seat) -> None:
-        size = cores.usable_cores()
+    def __init__(self, geometry: Geometry, max_seq_len: int, seat: cores.Seat) -> None:
+        size, self._task_tokens = cores.usable_cores(), geometry.task_tokens
         scratch_floats = max(attention.scratch_floats(geometry, max_seq_len), LINEAR_TASK_ROWS * PAIR)
         # Torch aligns memory to a cache line, and numpy does not.
         self._lead, *helpers = (
-            (tape, geometry, seat.board, seat.index, size, rank, torch.empty(scratch_floats).numpy())
-            for rank in range(size)
+            (geometry, seat.board, seat.index, size, rank, torch.empty(scratch_floats).numpy()) for rank in range(size)
         )
         self._inboxes: list[SimpleQueue[Arguments]] = [SimpleQueue() for _ in helpers]
         for inbox, helper in zip(self._inboxes, helpers, strict=True):
             threading.Thread(target=_help, args=(inbox, helper), name="kernels", daemon=True).start()
             weakref.finalize(self, inbox.put, ()).atexit = False
 
-    def play(self, step: Step) -> None:
-        starts = step.row_starts.tolist()
-        spans = [
-            (chunk, row)
-            for chunk in range(len(step.lengths))
-            for row in reversed(range(starts[chunk], starts[chunk + 1], attention.TASK_TOKENS))  # Longest first.
-        ]
+    def play(self, tape: np.ndarray, step: Step) -> None:
         # Fresh counters: a helper that wakes after its step has ended finds nothing left to take.
-        work = step, np.array(spans, np.int32), np.zeros(DONE + 1, np.int64)
+        work = step, (self._spans(step.behind), self._spans(step.across)), np.zeros(DONE + 1, np.int64), tape
         for inbox in self._inboxes:
             inbox.put(work)
         _play(*work, *self._lead)
+
+    def _spans(self, sight: Sight) -> np.ndarray:
+        spans = [
+            (group, row)
+            for group, (start, stop) in enumerate(pairwise(sight.row_starts.tolist()))
+            for row in reversed(range(start, stop, self._task_tokens))  # Longest first.
+        ]
+        return np.array(spans, np.int32).reshape(-1, 2)
 
 
 def _help(inbox: SimpleQueue[Arguments], helper: Arguments) -> None:
@@ -82,7 +89,7 @@ def _help(inbox: SimpleQueue[Arguments], helper: Arguments) -> None:
 @numba.njit(nogil=True, cache=True, _nrt=False, error_model="numpy")
 def _play(
     step: Step,
-    spans: np.ndarray,
+    spans: Spans,
     counters: np.ndarray,
     tape: np.ndarray,
     geometry: Geometry,
@@ -118,19 +125,20 @@ def _play(
 
 
 @kernel
-def _count_tasks(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray) -> int:
+def _count_tasks(op: Instruction, geometry: Geometry, step: Step, spans: Spans) -> int:
     if op.kind == ATTEND:
-        return len(spans) * geometry.kv_heads
+        return len(spans[1] if op.variant == ACROSS else spans[0]) * geometry.kv_heads
     if op.kind == LINEAR or op.kind == GATED_LINEAR:
         return _ceil(_rows(op, step), LINEAR_TASK_ROWS) * _ceil(_pairs(op), LINEAR_TASK_PAIRS)
     return _ceil(_rows(op, step), ROWWISE_TASK_ROWS)
 
 
 @kernel
-def _run_task(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray, task: int, scratch: Pointer) -> None:
+def _run_task(op: Instruction, geometry: Geometry, step: Step, spans: Spans, task: int, scratch: Pointer) -> None:
     if op.kind == ATTEND:
-        kv_head, span = divmod(task, len(spans))
-        attention.attend(op, geometry, step, spans[span, 0], spans[span, 1], kv_head, scratch)
+        sight, own = (step.across, spans[1]) if op.variant == ACROSS else (step.behind, spans[0])
+        kv_head, span = divmod(task, len(own))
+        attention.attend(op, geometry, sight, own[span, 0], own[span, 1], kv_head, scratch)
     elif op.kind == LINEAR or op.kind == GATED_LINEAR:
         band, strip = divmod(task, _ceil(_pairs(op), LINEAR_TASK_PAIRS))
         row, first = band * LINEAR_TASK_ROWS, strip * LINEAR_TASK_PAIRS
@@ -148,8 +156,12 @@ def _run_task(op: Instruction, geometry: Geometry, step: Step, spans: np.ndarray
                 kernels.pick(op, step, row)
             elif op.kind == NORM:
                 kernels.norm(op, geometry, row)
+            elif op.kind == LAYER_NORM:
+                kernels.layer_norm(op, geometry, row)
+            elif op.kind == ADD_POSITIONS:
+                kernels.add_positions(op, step, row)
             else:
-                attention.rotate_and_store(op, geometry, step, row)
+                attention.store_row(op, geometry, step, row)
 
 
 @kernel

@@ -26,6 +26,7 @@ FLOATS = ir.VectorType(F32, LANES)
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 
 Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
 Emitter = Callable[..., ir.Value]
 
 # Kernels allocate nothing, so they need no reference counts, and only `Team` calls them from Python.

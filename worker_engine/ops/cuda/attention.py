@@ -12,7 +12,8 @@ from torch import Tensor
 
 from worker_engine.models.spec import DecoderSpec
 from worker_engine.ops.cuda import attention_kernels
-from worker_engine.ops.interface import Sizes, Step
+from worker_engine.ops.interface import Sizes
+from worker_engine.ops.step import Sight
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ MAX_SPLITS = 16
 
 
 class Attention(Protocol):
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, causal: bool) -> Tensor:
         """`queries` and the result are `[rows, heads, head_dim]`."""
 
 
@@ -41,25 +42,31 @@ def choose_attention(spec: DecoderSpec, sizes: Sizes, device: torch.device) -> A
 
 
 def flash_attention(
-    varlen: Callable[..., Tensor], version: int, queries: Tensor, keys: Tensor, values: Tensor, step: Step
+    varlen: Callable[..., Tensor],
+    version: int,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sight: Sight,
+    causal: bool,
 ) -> Tensor:
     return varlen(
         q=queries,
         k=keys,
         v=values,
-        cu_seqlens_q=step.row_starts,
-        max_seqlen_q=_longest_chunk(step),
-        seqused_k=step.lengths,
-        max_seqlen_k=step.tables.shape[1] * keys.shape[1],
-        block_table=step.tables,
-        causal=True,
+        cu_seqlens_q=sight.row_starts,
+        max_seqlen_q=_largest_group(queries, sight),
+        seqused_k=sight.lengths,
+        max_seqlen_k=sight.tables.shape[1] * keys.shape[1],
+        block_table=sight.tables,
+        causal=causal,
         fa_version=version,
     )
 
 
-def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, causal: bool) -> Tensor:
     (rows, heads, dim), (_, block_size, kv_heads, _) = queries.shape, keys.shape
-    chunks, padded = len(step.lengths), max(16, triton.next_power_of_2(dim))
+    chunks, padded = len(sight.lengths), max(16, triton.next_power_of_2(dim))
     decoding = rows == chunks
     tile = 16 if decoding or queries.dtype == torch.float32 else 64
     wanted = PROGRAMS_TO_FILL_A_GPU // (chunks * kv_heads) if decoding else 1
@@ -69,10 +76,10 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, step: Step) 
     if splits > 1:
         parts = queries.new_empty((rows, heads, splits, dim), dtype=torch.float32)
         log_sums = queries.new_empty((rows, heads, splits), dtype=torch.float32)
-    tiles = triton.cdiv(_longest_chunk(step) * heads // kv_heads, tile)
+    tiles = triton.cdiv(_largest_group(queries, sight) * heads // kv_heads, tile)
     attention_kernels.attend[tiles * splits, kv_heads, chunks](
-        *(queries, keys, values, parts, log_sums, step.row_starts, step.lengths, step.tables),
-        *(queries.stride(0), step.tables.stride(0), keys.stride(0), math.log2(math.e) / math.sqrt(dim), splits),
+        *(queries, keys, values, parts, log_sums, sight.row_starts, sight.lengths, sight.tables),
+        *(queries.stride(0), sight.tables.stride(0), keys.stride(0), math.log2(math.e) / math.sqrt(dim), splits),
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -80,6 +87,7 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, step: Step) 
         BLOCK_SIZE=block_size,
         ROWS=tile,
         KEYS=32 if queries.dtype == torch.float32 else 64,
+        CAUSAL=causal,
         SPLIT=splits > 1,
         INTERPRETED=triton.knobs.runtime.interpret,
     )
@@ -88,6 +96,6 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, step: Step) 
     return y
 
 
-def _longest_chunk(step: Step) -> int:
+def _largest_group(queries: Tensor, sight: Sight) -> int:
     """A bound that shapes alone give, so that it needs no read from the device."""
-    return len(step.tokens) - len(step.lengths) + 1
+    return len(queries) - len(sight.lengths) + 1

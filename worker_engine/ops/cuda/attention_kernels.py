@@ -32,7 +32,7 @@ def fold_keys(
 def attend(
     q, keys, values, y, log_sums, row_starts, lengths, tables, q_stride, table_stride, block_stride, scale, splits,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SPLIT: tl.constexpr, INTERPRETED: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, SPLIT: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles x splits, KV heads, chunks); `y` is `[rows, heads, splits, dim]`; `scale` is in base 2."""
     tile, split, kv_head, chunk = (
@@ -51,7 +51,7 @@ def attend(
     tokens, heads = pairs // group, kv_head * group + pairs % group
     rows, real = (first_row + tokens).to(tl.int64), (tokens < count)[:, None] & (dims < DIM)[None, :]
     queries = tl.load(q + (rows * q_stride + heads * DIM)[:, None] + dims[None, :], real, 0.0)
-    positions = length - count + tokens
+    positions = length - count + tokens if CAUSAL else length + tokens
     visible = tl.minimum(length, tl.max(positions) + 1)
     span = tl.cdiv(tl.cdiv(visible, splits), KEYS) * KEYS
     start, stop = split * span, tl.minimum(visible, (split + 1) * span)

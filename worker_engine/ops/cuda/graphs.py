@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker_engine.ops.interface import Step
+from worker_engine.models.spec import DecoderSpec
+from worker_engine.ops.interface import Sizes
+from worker_engine.ops.step import Sight, Step
 
 LARGEST_GRAPH = 512
 
@@ -23,37 +25,44 @@ def graph_sizes(max_batch_size: int) -> list[int]:
 class DecodeGraphs:
     def __init__(
         self,
-        model: Forward,
-        max_batch_size: int,
-        max_blocks: int,
+        decoder: Forward,
+        spec: DecoderSpec,
+        sizes: Sizes,
         device: torch.device,
         capture: Callable[[Replay], Replay],
     ) -> None:
-        self._sizes = graph_sizes(max_batch_size)
+        self._sizes = graph_sizes(sizes.max_batch_size)
         largest = self._sizes[-1]
-        # Tokens, positions, slots and lengths. A padding row stores nothing, and attends to one slot.
-        self._padding = np.array([[0], [0], [-1], [1]], np.int32).repeat(largest, axis=1)
+        # Tokens, positions, slots and each sight's lengths. A padding row stores nothing, and attends to one slot.
+        self._padding = np.array([[0], [0], [-1], [1], [1]], np.int32).repeat(largest, axis=1)
         self._rows = torch.tensor(self._padding, device=device)
-        self._tables = torch.zeros(largest, max_blocks, dtype=torch.int32, device=device)
+        self._tables = [
+            torch.zeros(largest, -(-length // sizes.block_size), dtype=torch.int32, device=device)
+            for length in (spec.max_seq_len, spec.source_len)
+        ]
         self._counting = torch.arange(largest + 1, dtype=torch.int32, device=device)
 
         def run(size: int) -> Replay:
-            tokens, positions, slots, lengths = self._rows[:, :size]
-            row_starts, picked = self._counting[: size + 1], self._counting[:size]
-            return lambda: model(Step(tokens, positions, slots, row_starts, lengths, self._tables[:size], picked))
+            tokens, positions, slots, *lengths = self._rows[:, :size]
+            behind, across = (Sight(self._counting[: size + 1], lengths[i], self._tables[i][:size]) for i in (0, 1))
+            return lambda: decoder(Step(tokens, positions, slots, self._counting[:size], behind, across))
 
         # Largest first, so that the others fit in the memory that it leaves in their shared pool.
         self._replays = {size: capture(run(size)) for size in reversed(self._sizes)}
 
     def covers(self, step: Step) -> bool:
-        return len(step.tokens) == len(step.lengths) == len(step.picked) <= self._sizes[-1]
+        decodes = len(step.tokens) == len(step.behind.lengths) == len(step.picked) and not len(step.features)
+        return decodes and len(step.tokens) <= self._sizes[-1]
 
     def __call__(self, step: Step) -> Tensor:
-        count, blocks = step.tables.shape
-        rows = self._padding.copy()
-        rows[:, :count] = step.tokens, step.positions, step.slots, step.lengths
+        count, rows = len(step.tokens), self._padding.copy()
+        rows[:3, :count] = step.tokens, step.positions, step.slots
+        for sight, lengths, tables in zip((step.behind, step.across), rows[3:], self._tables, strict=True):
+            if len(sight.lengths):  # A graph has a group for each row.
+                sizes = np.diff(sight.row_starts)
+                lengths[:count] = sight.lengths.repeat(sizes)
+                tables[:count, : sight.tables.shape[1]].copy_(torch.from_numpy(sight.tables.repeat(sizes, axis=0)))
         self._rows.copy_(torch.from_numpy(rows))
-        self._tables[:count, :blocks].copy_(torch.from_numpy(step.tables))
         return self._replays[self._sizes[bisect_left(self._sizes, count)]]()[:count]
 
 

@@ -24,7 +24,7 @@ def gate(gate_up, y, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def rotate_and_store(
+def store(
     qkv,
     angles,
     head_norms,
@@ -40,6 +40,7 @@ def rotate_and_store(
     PADDED_HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     NORMED: tl.constexpr,
+    ROTATED: tl.constexpr,
 ):
     """One program for each row and each query or key head. Queries rotate in place; a key takes its value along."""
     row, head, half = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, PADDED_HALF)
@@ -50,9 +51,10 @@ def rotate_and_store(
         shrink = tl.rsqrt(tl.sum(low * low + high * high) / DIM + eps)
         scale = head_norms + tl.where(is_key, DIM, 0) + half
         low, high = low * shrink * tl.load(scale, inside), high * shrink * tl.load(scale + DIM // 2, inside)
-    angle = angles + tl.load(positions + row) * DIM + half
-    cos, sin = tl.load(angle, inside), tl.load(angle + DIM // 2, inside)
-    low, high = low * cos - high * sin, high * cos + low * sin
+    if ROTATED:
+        angle = angles + tl.load(positions + row) * DIM + half
+        cos, sin = tl.load(angle, inside), tl.load(angle + DIM // 2, inside)
+        low, high = low * cos - high * sin, high * cos + low * sin
 
     if is_key:
         slot = tl.load(slots + row).to(tl.int64)

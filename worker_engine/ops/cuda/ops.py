@@ -10,8 +10,9 @@ from worker_engine.models.spec import DecoderSpec
 from worker_engine.ops.cuda import kernels
 from worker_engine.ops.cuda.attention import choose_attention
 from worker_engine.ops.cuda.graphs import Capturer, DecodeGraphs
-from worker_engine.ops.interface import Rotary, Sizes, Step
+from worker_engine.ops.interface import Rotary, Sizes
 from worker_engine.ops.reference import Dense, ReferenceOps
+from worker_engine.ops.step import Step
 
 GATE_TILE = 1024
 
@@ -21,18 +22,12 @@ class CudaOps(ReferenceOps):
         super().__init__(spec, sizes, device)
         self._attention = choose_attention(spec, sizes, device)
 
-    def compile(self, model: Callable[[Step], Tensor]) -> Callable[[Step], Tensor]:
-        eager = super().compile(model)
-        max_blocks = triton.cdiv(self.spec.max_seq_len, self.sizes.block_size)
-        graphs = DecodeGraphs(model, self.sizes.max_batch_size, max_blocks, self.device, Capturer())
+    def compile_decoder(self, decoder: Callable[[Step], Tensor]) -> Callable[[Step], Tensor]:
+        eager, graphs = self.compile(decoder), DecodeGraphs(decoder, self.spec, self.sizes, self.device, Capturer())
+        return lambda step: graphs(step).float() if graphs.covers(step) else eager(step)
 
-        def forward(step: Step) -> Tensor:
-            logits = graphs(step).float() if graphs.covers(step) else eager(step)
-            if not len(logits):  # No draw will wait for this step, and its blocks may be lent once it is committed.
-                torch.cuda.current_stream(self.device).synchronize()
-            return logits
-
-        return forward
+    def finish(self) -> None:
+        torch.cuda.current_stream(self.device).synchronize()
 
     def norm(self, x: Tensor, scale: Tensor) -> Tensor:
         y, width = torch.empty_like(x), x.shape[1]
@@ -46,21 +41,23 @@ class CudaOps(ReferenceOps):
         kernels.gate[len(x), triton.cdiv(width, GATE_TILE)](self.linear(x, matrix), y, WIDTH=width, TILE=GATE_TILE)
         return y
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Rotary, layer: int, step: Step) -> Tensor:
-        spec, normed = self.spec, rotary.head_norms is not None
-        kernels.rotate_and_store[len(qkv), spec.heads + spec.kv_heads](
-            *(qkv, rotary.angles, rotary.head_norms if normed else rotary.angles, step.positions, step.slots),
+    def store(self, qkv: Tensor, layer: int, step: Step, rotary: Rotary | None = None) -> Tensor:
+        spec, (angles, head_norms) = self.spec, rotary or (None, None)
+        heads = qkv.shape[1] // spec.head_dim - 2 * spec.kv_heads
+        kernels.store[len(qkv), heads + spec.kv_heads](
+            *(qkv, angles, head_norms, step.positions, step.slots),
             *(self.pool[:, layer, 0], self.pool[:, layer, 1], self.pool.stride(0), spec.norm_eps),
-            HEADS=spec.heads,
+            HEADS=heads,
             KV_HEADS=spec.kv_heads,
             DIM=spec.head_dim,
             PADDED_HALF=triton.next_power_of_2(spec.head_dim // 2),
             BLOCK_SIZE=self.sizes.block_size,
-            NORMED=normed,
+            NORMED=head_norms is not None,
+            ROTATED=angles is not None,
             num_warps=1,
         )
-        return qkv[:, : spec.heads * spec.head_dim]
+        return qkv[:, : heads * spec.head_dim]
 
-    def attend(self, queries: Tensor, layer: int, step: Step) -> Tensor:
-        by_head = queries.unflatten(1, (self.spec.heads, -1))
-        return self._attention(by_head, self.pool[:, layer, 0], self.pool[:, layer, 1], step).flatten(1)
+    def attend(self, queries: Tensor, layer: int, step: Step, *, causal: bool = True) -> Tensor:
+        by_head, sight = queries.unflatten(1, (self.spec.heads, -1)), step.behind if causal else step.across
+        return self._attention(by_head, self.pool[:, layer, 0], self.pool[:, layer, 1], sight, causal).flatten(1)

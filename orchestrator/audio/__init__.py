@@ -1,0 +1,1 @@
+"""Speech to text: from an uploaded file, through windows that a Whisper model can take, to timed segments."""
