@@ -73,10 +73,16 @@ class Oracle:
         self.model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
         self.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         self.orders = self.tokenizer.encode(ORDERS, add_special_tokens=False)
-        self.extract = functools.partial(transformers.WhisperFeatureExtractor(), sampling_rate=RATE, return_tensors="pt")
+        self.extract = functools.partial(
+            transformers.WhisperFeatureExtractor(), sampling_rate=RATE, return_tensors="pt"
+        )
 
     def tokens(self, samples, width=1):
-        long = {"truncation": False, "padding": "longest", "return_attention_mask": True} if len(samples) > 30 * RATE else {}
+        long = (
+            {"truncation": False, "padding": "longest", "return_attention_mask": True}
+            if len(samples) > 30 * RATE
+            else {}
+        )
         inputs = self.extract(samples / 32768, **long)
         return self.model.generate(**inputs, language="en", num_beams=width, return_timestamps=bool(long))[0].tolist()
 
@@ -111,7 +117,11 @@ def clips(data):
 
 
 def with_noise(samples, level, seed=0):
-    return (samples + np.random.default_rng(seed).normal(0, level * samples.std(), len(samples))).clip(-32768, 32767).astype(np.int16)
+    return (
+        (samples + np.random.default_rng(seed).normal(0, level * samples.std(), len(samples)))
+        .clip(-32768, 32767)
+        .astype(np.int16)
+    )
 
 
 def words(text):
@@ -156,13 +166,20 @@ def test_50_rounds_of_widths_1_and_5_with_logits_equal_each_alone(whisper, oracl
 def test_every_format_has_no_more_errors_than_transformers_makes(whisper, oracle, clips):
     forms = [("wav", RATE, "mono"), ("wav", 44_100, "stereo"), ("wav", 48_000, "stereo"), ("flac", 22_050, "mono")]
     lossless = len(forms)
-    forms += [("mp3", 44_100, "stereo"), ("ipod", 44_100, "stereo"), ("webm", 48_000, "stereo"), ("ogg", 48_000, "mono")]
+    forms += [
+        ("mp3", 44_100, "stereo"),
+        ("ipod", 44_100, "stereo"),
+        ("webm", 48_000, "stereo"),
+        ("ogg", 48_000, "mono"),
+    ]
     heard = []
     for form in forms:
         files = [encode(samples, *form) for samples, _ in clips]
         heard.append([reply["text"] for reply in at_once(functools.partial(transcribe, whisper), files)])
         ours = sum(count_errors(text, said) for text, (_, said) in zip(heard[-1], clips, strict=True))
-        theirs = sum(count_errors(oracle.text(read_samples(f)), said) for f, (_, said) in zip(files, clips, strict=True))
+        theirs = sum(
+            count_errors(oracle.text(read_samples(f)), said) for f, (_, said) in zip(files, clips, strict=True)
+        )
         print(form, ours, theirs)
         assert ours <= theirs
     assert all(list(map(words, texts)) == list(map(words, heard[0])) for texts in heard[:lossless])
@@ -181,7 +198,11 @@ def test_minutes_of_speech_lose_nothing_at_the_seams_and_keep_time(whisper, orac
     assert ours <= theirs and reply["language"] == "english"
 
     ends_s = np.cumsum([len(each) + len(gap) for each, _ in order]) / RATE
-    spans = [(end_s - gap_s - len(each) / RATE, end_s - gap_s) for (each, text), end_s in zip(order, ends_s, strict=True) if text == JFK]
+    spans = [
+        (end_s - gap_s - len(each) / RATE, end_s - gap_s)
+        for (each, text), end_s in zip(order, ends_s, strict=True)
+        if text == JFK
+    ]
     found = [segment for segment in reply["segments"] if "fellow" in segment["text"]]
     assert len(found) == len(spans)
     for segment, (start_s, end_s) in zip(found, spans, strict=True):

@@ -28,6 +28,22 @@ def next_token(prefix):
     return zlib.crc32(bytes(prefix)) % 2
 
 
+def next_moves(prefixes, width):
+    """Beams fork and die out at random, and are as likely as their tokens make them."""
+    options = [
+        (-zlib.crc32(bytes([*seen, token])), parent, token) for parent, seen in enumerate(prefixes) for token in (0, 1)
+    ]
+    logprobs, parents, tokens = zip(*sorted(options, reverse=True)[:width], strict=True)
+    return pb.Moves(parents=parents, tokens=tokens, logprobs=logprobs)
+
+
+def searched_alone(record):
+    alone = Record(record.prompt, record.sampling)
+    while not alone.sequences[0].finish_reason:
+        alone.branch(next_moves([alone.prompt + beam.tokens for beam in alone.sequences], alone.beam_width))
+    return alone
+
+
 def copy_blocks(source, sources, target, targets):
     for (start, to), offset in itertools.product(zip(sources, targets, strict=False), range(BLOCK)):
         target[to, offset] = source[start, offset]
@@ -44,15 +60,17 @@ class Rig:
         self.fetches = []
         self.clock = itertools.count()
 
-    def add(self, prompt, max_tokens=1, priority=0, lent=0, salt="", reserve=False):
+    def add(self, prompt, max_tokens=1, priority=0, lent=0, salt="", reserve=False, width=0, media=()):
         record = Record(
             list(prompt),
-            pb.Sampling(max_tokens=max_tokens),
+            pb.Sampling(max_tokens=max_tokens, beams=pb.BeamSearch(width=width)),
+            media=[pb.Medium(digest=b"file", start=start, stop=start + 2) for start in media],
             cache_salt=salt,
             priority=priority,
             arrived_s=next(self.clock),
         )
         job = Job(record, BLOCK, lenders=[pb.Lender(tokens=lent)] if lent else [], awaits_prefill=reserve)
+        job.files = {b"file": b""}
         self.scheduler.add(job)
         return job
 
@@ -65,16 +83,36 @@ class Rig:
         self.fetches += [
             each if isinstance(each, Offload) else (each, each.job.blocks, each.job.computed) for each in batch.copies
         ]
-        assert sum(len(chunk.tokens) for chunk in batch.chunks) <= self.scheduler.limits.step_tokens
+        rows = sum(len(stretch.tokens) for chunk in batch.chunks for stretch in chunk.stretches)
+        media = [
+            each
+            for chunk in batch.chunks
+            for each in chunk.job.media(chunk.start, chunk.stop)
+            if each.start >= chunk.start
+        ]
+        assert rows <= self.scheduler.limits.step_tokens and len(media) <= 1
         return batch
+
+    def compute(self, chunk):
+        """Returns what each of its sequences has seen."""
+        for (source, target), offset in itertools.product(chunk.clones, range(BLOCK)):
+            self.slots[target, offset] = self.slots.get((source, offset))
+        beams = list(zip(chunk.job.record.sequences, chunk.stretches, strict=False))
+        prefixes = [chunk.job.tokens(0, chunk.start, beam) + stretch.tokens for beam, stretch in beams]
+        for seen, stretch in zip(prefixes, chunk.stretches, strict=True):
+            self.write(seen, stretch.blocks, chunk.start, chunk.stop)
+        for seen, stretch in zip(prefixes, chunk.stretches, strict=True):
+            for position in range(chunk.stop):
+                assert self.slots[stretch.blocks[position // BLOCK], position % BLOCK] == seen[: position + 1]
+        return prefixes
 
     def finish(self, batch, failing=None):
         samples = []
         for chunk in batch.chunks:
-            seen = chunk.job.tokens(0, chunk.start) + chunk.tokens
-            self.write(seen, chunk.blocks, chunk.start, chunk.stop)
-            for position in range(chunk.stop):
-                assert self.slots[chunk.blocks[position // BLOCK], position % BLOCK] == seen[: position + 1]
+            seen = (prefixes := self.compute(chunk))[0]
+            if chunk.job.record.beam_width and chunk.picks and chunk.job is not failing:
+                samples.append(Sample(moves=next_moves(prefixes, chunk.job.record.beam_width)))
+                continue
             first = chunk.stop - chunk.drafted - chunk.start
             tokens = [next_token(seen[: chunk.start + first + index]) for index in range(chunk.picks)]
             tokens = tokens[: 1 + count_shared(tokens, chunk.tokens[first:])]
@@ -124,24 +162,26 @@ class Machine(stateful.RuleBasedStateMachine):
         shared=st.integers(0, 12), own=st.lists(st.integers(0, 1), min_size=1, max_size=8),
         max_tokens=st.integers(1, 20), priority=st.integers(-1, 1),
         way=st.sampled_from(["new", "handed off", "reserved"]),
+        width=st.sampled_from([0, 0, 2, 3]), pictured=st.booleans(),
     )  # fmt: skip
-    def arrive(self, shared, own, max_tokens, priority, way):
+    def arrive(self, shared, own, max_tokens, priority, way, width, pictured):
         prompt, reserve = [0] * shared + own, way == "reserved" and max_tokens > 1 and not self.scheduler.role.hands_off
-        self.jobs.append(
-            self.rig.add(prompt, max_tokens, priority, (len(prompt) - 1) * (way == "handed off"), reserve=reserve)
-        )
+        lent, media = (len(prompt) - 1) * (way == "handed off"), range(1, shared - 2, 3) if pictured else ()
+        self.jobs.append(self.rig.add(prompt, max_tokens, priority, lent, "", reserve, width, media))
 
     @stateful.rule(blocks=st.integers(0, 6))
     def offer(self, blocks):
         for job in [job for job in self.live(State.RESERVED, State.FETCHING) if job.awaits_prefill]:
-            token = next_token(job.record.prompt) if blocks * BLOCK >= job.known else None
-            self.scheduler.offer(job, pb.Offer(lender=pb.Lender(tokens=min(job.known, blocks * BLOCK)), token=token))
+            prompt, width = job.record.prompt, job.record.beam_width
+            drawn = {"moves": next_moves([prompt], width)} if width else {"token": next_token(prompt)}
+            lender = pb.Lender(tokens=min(job.known, blocks * BLOCK))
+            self.scheduler.offer(job, pb.Offer(lender=lender, **drawn if blocks * BLOCK >= job.known else {}))
 
     @stateful.precondition(lambda self: self.jobs)
     @stateful.rule(index=st.integers(0, 20), block=st.integers(0, 3))
     def truncate(self, index, block):
         job = self.jobs[index % len(self.jobs)]
-        self.scheduler.cache.truncate(pb.Cut(parent=job.parent_key(min(block, job.known // BLOCK))))
+        self.scheduler.cache.truncate(pb.Cut(parent=job.parent_key(min(block, job.trunk // BLOCK))))
 
     @stateful.rule(
         index=st.integers(0, 20), mishap=st.sampled_from([None, None, None, "cancel", "fail"]), steps=st.integers(1, 6)
@@ -172,7 +212,7 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule(index=st.integers(0, 20))
     def lend(self, index):
         job = self.jobs[index % len(self.jobs)]
-        self.leases.append(lease := self.scheduler.cache.lend(job.keys(0, job.known - 1)))
+        self.leases.append(lease := self.scheduler.cache.lend(job.keys(0, job.reusable)))
         if job.state is State.PARKED:
             assert len(lease.blocks) == len(job.blocks)
         for index, block in enumerate(lease.blocks):
@@ -211,9 +251,11 @@ class Machine(stateful.RuleBasedStateMachine):
             == set().union(*cache._children.values())
         )
         for job in self.jobs:
-            assert job.sequence.tokens == [
-                next_token(job.tokens(0, end)) for end in range(len(job.record.prompt), job.known)
-            ]
+            if not job.record.beam_width:
+                ends = range(len(job.record.prompt), job.known)
+                assert job.sequence.tokens == [next_token(job.tokens(0, end)) for end in ends]
+            elif job.sequence.finish_reason:
+                assert job.sequence.tokens == searched_alone(job.record).sequences[0].tokens
 
 
 TestAnyHistoryKeepsTheAuditAndMakesProgress = Machine.TestCase
@@ -245,7 +287,7 @@ def test_short_or_urgent_prompts_go_by_a_long_one_but_not_for_ever(role, priorit
 def test_priority_decides_who_starts_and_who_is_preempted():
     rig = Rig(max_batch_size=1)
     late, urgent = rig.add([1], priority=1), rig.add([2], priority=-1)
-    assert [job for _ in range(2) for job, _, _ in rig.step().tokens] == [urgent, late]
+    assert [job for _ in range(2) for job, _ in rig.step().drawn] == [urgent, late]
 
     rig = Rig(blocks=5)
     jobs = [rig.add([token] * 4, max_tokens=4, priority=priority) for token, priority in enumerate([9, 5, 0])]
