@@ -71,8 +71,18 @@ class Checkpoint:
     def vocab_size(self) -> int:
         return int(self.config.get("text_config", self.config)["vocab_size"])
 
+    @property
+    def is_gpt_oss(self) -> bool:
+        return self.config.get("model_type") == "gpt_oss"
+
     @cached_property
     def eos_tokens(self) -> list[int]:
+        """gpt-oss also stops at a tool call, which not all its checkpoints say."""
+        added = json.loads(self.tokenizer_json)["added_tokens"] if self.is_gpt_oss else []
+        endings = [token["id"] for token in added if token["content"] in ("<|return|>", "<|call|>")]
+        return list(dict.fromkeys(self._stated_eos_tokens() + endings))
+
+    def _stated_eos_tokens(self) -> list[int]:
         """From the first of the model's files that names any."""
         for settings in (self.generation_config, self.config):
             if (tokens := settings.get("eos_token_id")) is not None:

@@ -279,7 +279,7 @@ class CacheEvents(_message.Message):
     def __init__(self, stored: _Optional[_Iterable[bytes]] = ..., evicted: _Optional[_Iterable[bytes]] = ..., truncated: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("fingerprint", "incarnation", "role", "host", "pid", "device", "max_seq_len", "pool_tokens", "reuses_blocks")
+    __slots__ = ("fingerprint", "incarnation", "role", "host", "pid", "device", "max_seq_len", "pool_tokens", "reuses_blocks", "longest_tokens", "ranks")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -289,6 +289,8 @@ class Hello(_message.Message):
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
     POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REUSES_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     incarnation: str
     role: str
@@ -298,10 +300,12 @@ class Hello(_message.Message):
     max_seq_len: int
     pool_tokens: int
     reuses_blocks: bool
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., incarnation: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., reuses_blocks: bool = ...) -> None: ...
+    longest_tokens: int
+    ranks: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., incarnation: _Optional[str] = ..., role: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., reuses_blocks: bool = ..., longest_tokens: _Optional[int] = ..., ranks: _Optional[int] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("protocol_version", "model", "weights_revision", "tokenizer", "dtype", "kv_dtype", "kv_layout", "tokens_per_block")
+    __slots__ = ("protocol_version", "model", "weights_revision", "tokenizer", "dtype", "kv_dtype", "kv_layout", "tokens_per_block", "windows", "quantization")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_REVISION_FIELD_NUMBER: _ClassVar[int]
@@ -310,6 +314,8 @@ class Fingerprint(_message.Message):
     KV_DTYPE_FIELD_NUMBER: _ClassVar[int]
     KV_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_PER_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    WINDOWS_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     model: str
     weights_revision: str
@@ -318,7 +324,9 @@ class Fingerprint(_message.Message):
     kv_dtype: str
     kv_layout: str
     tokens_per_block: int
-    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[str] = ..., weights_revision: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kv_layout: _Optional[str] = ..., tokens_per_block: _Optional[int] = ...) -> None: ...
+    windows: _containers.RepeatedScalarFieldContainer[int]
+    quantization: str
+    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[str] = ..., weights_revision: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., kv_dtype: _Optional[str] = ..., kv_layout: _Optional[str] = ..., tokens_per_block: _Optional[int] = ..., windows: _Optional[_Iterable[int]] = ..., quantization: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("waiting", "running", "free_blocks", "cached_blocks", "active_blocks", "prefill_tokens", "preemptions", "host_free_blocks", "host_cached_blocks", "host_active_blocks")
@@ -409,24 +417,26 @@ class Failure(_message.Message):
     def __init__(self, leg: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("fingerprint", "keys")
+    __slots__ = ("fingerprint", "keys", "ranks")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
     keys: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    ranks: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., ranks: _Optional[int] = ...) -> None: ...
 
 class Loan(_message.Message):
-    __slots__ = ("blocks", "endpoint", "ticket", "held")
+    __slots__ = ("blocks", "endpoints", "tickets", "held")
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
-    endpoint: Endpoint
-    ticket: bytes
+    endpoints: _containers.RepeatedCompositeFieldContainer[Endpoint]
+    tickets: _containers.RepeatedScalarFieldContainer[bytes]
     held: bool
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., endpoint: _Optional[_Union[Endpoint, _Mapping]] = ..., ticket: _Optional[bytes] = ..., held: bool = ...) -> None: ...
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., endpoints: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., tickets: _Optional[_Iterable[bytes]] = ..., held: bool = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("pid_space", "pid", "segment", "cuda_handle", "cuda_offset", "tcp_port")
@@ -443,3 +453,23 @@ class Endpoint(_message.Message):
     cuda_offset: int
     tcp_port: int
     def __init__(self, pid_space: _Optional[str] = ..., pid: _Optional[int] = ..., segment: _Optional[str] = ..., cuda_handle: _Optional[bytes] = ..., cuda_offset: _Optional[int] = ..., tcp_port: _Optional[int] = ...) -> None: ...
+
+class RankOrder(_message.Message):
+    __slots__ = ("pool", "pool_bytes", "clones", "step")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CLONES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    pool: Endpoint
+    pool_bytes: int
+    clones: _containers.RepeatedScalarFieldContainer[int]
+    step: _containers.RepeatedCompositeFieldContainer[Numbers]
+    def __init__(self, pool: _Optional[_Union[Endpoint, _Mapping]] = ..., pool_bytes: _Optional[int] = ..., clones: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[_Union[Numbers, _Mapping]]] = ...) -> None: ...
+
+class Numbers(_message.Message):
+    __slots__ = ("shape", "int32s")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    INT32S_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    int32s: bytes
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., int32s: _Optional[bytes] = ...) -> None: ...

@@ -78,7 +78,7 @@ def main(recordings: Path, python: str, folder: Path) -> None:
             (theirs_s, theirs), (ours_s, ours) = json.loads(peer.stdout.readline()), time_baton(launch.api(), clips)
             print(
                 f"{f'round {turn}' if turn else 'warm-up'}: Baton {CLIPS / ours_s:.2f} clips/s, faster-whisper "
-                f"{CLIPS / theirs_s:.2f}: {theirs_s / ours_s:.2f}x; {sum(map(str.__eq__, ours, theirs))} texts are equal"
+                f"{CLIPS / theirs_s:.2f}: {theirs_s / ours_s:.2f}x; {sum(map(str.__eq__, ours, theirs))} equal texts"
             )
 
 

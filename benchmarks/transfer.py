@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from baton import worker_pb2 as pb
-from kvtransfer.memory import Range, allocate, copy
+from kvtransfer.memory import Columns, Range, allocate, copy
 from kvtransfer.transports import Transports
 
 BLOCK_BYTES, BLOCKS = 368_640, 512
 SIZE = BLOCK_BYTES * BLOCKS
+WHOLE = Columns(1, BLOCK_BYTES, 0, BLOCK_BYTES)
 
 
 def gigabytes_per_s(move: Callable[[], object]) -> float:
@@ -27,7 +27,7 @@ def gigabytes_per_s(move: Callable[[], object]) -> float:
 def main() -> None:
     source, target = (allocate(SIZE, torch.device("cpu")) for _ in range(2))
     source.bytes.fill_(1)
-    scattered = [Range(block * BLOCK_BYTES, block * 7 % BLOCKS * BLOCK_BYTES, BLOCK_BYTES) for block in range(BLOCKS)]
+    scattered = [Range(block, block * 7 % BLOCKS, 1) for block in range(BLOCKS)]
     listener = socket.create_server(("127.0.0.1", 0))
     sender, receiver = socket.create_connection(listener.getsockname()), listener.accept()[0]
 
@@ -37,13 +37,13 @@ def main() -> None:
 
     lender = Transports("127.0.0.1", "token", tcp_only=False)
     mapped, by_tcp = (Transports("127.0.0.1", "token", tcp_only=forced) for forced in (False, True))
-    with lender.port.offer(source, scattered) as ticket:
-        loan = pb.Loan(endpoint=lender.endpoint(source), ticket=ticket)
+    with lender.port.offer(WHOLE.of(source.bytes), scattered) as ticket:
+        loan = "127.0.0.1", lender.endpoint(source), ticket, WHOLE, WHOLE.of(target.bytes), scattered
         moves: dict[str, Callable[[], object]] = {
             "one memory copy": lambda: copy(source.bytes, target.bytes, [Range(0, 0, SIZE)]),
-            "shared memory": lambda: mapped.pull("127.0.0.1", loan, target, scattered),
+            "shared memory": lambda: mapped.pull(*loan),
             "one socket write": plain_socket,
-            "tcp": lambda: by_tcp.pull("127.0.0.1", loan, target, scattered),
+            "tcp": lambda: by_tcp.pull(*loan),
         }
         for name, move in moves.items():
             print(f"{name}: {gigabytes_per_s(move):.1f} GB/s")

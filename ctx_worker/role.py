@@ -21,7 +21,7 @@ class ContextRole:
     def share_out(self, runnable: list[Job], budget_tokens: int) -> dict[Job, int]:
         oldest = min(runnable, key=lambda job: job.record.arrived_s)
         queue = sorted(runnable, key=lambda job: (job.record.priority, job.pending, job.record.arrived_s))
-        beams = len(oldest.tables)
+        beams = oldest.beams
         assured = min(oldest.pending * beams, max(int(budget_tokens * OLDEST_SHARE), beams))
         place = queue.index(oldest)
         shares = dict(fill(queue[:place], budget_tokens - assured))

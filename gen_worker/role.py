@@ -25,6 +25,6 @@ class GenerationRole:
     def share_out(self, runnable: list[Job], budget_tokens: int) -> dict[Job, int]:
         shares = dict(fill((job for job in runnable if job.pending == 1), budget_tokens))
         if shares:
-            share = max(int(budget_tokens * PREFILL_SHARE_BESIDE_DECODES), *(len(job.tables) for job in runnable))
+            share = max(int(budget_tokens * PREFILL_SHARE_BESIDE_DECODES), *(job.beams for job in runnable))
             budget_tokens = min(budget_tokens - count_rows(shares), share)
         return shares | dict(fill((job for job in runnable if job not in shares), budget_tokens))

@@ -12,11 +12,25 @@ from kvtransfer.segment import Segment
 
 
 class Range(NamedTuple):
-    """Bytes to copy: where they are in the lender's memory, and where they go in the borrower's."""
+    """Blocks to copy: where they are in the lender's memory, and where they go in the borrower's."""
 
     source: int
     target: int
     size: int
+
+
+class Columns(NamedTuple):
+    """The bytes of a block that take part: it is `rows` rows of `pitch` bytes, and in each `width` from `offset`."""
+
+    rows: int
+    pitch: int
+    offset: int
+    width: int
+
+    def of(self, memory: torch.Tensor) -> torch.Tensor:
+        """`[blocks, rows, width]`."""
+        blocks = memory[: len(memory) - len(memory) % (self.rows * self.pitch)].view(-1, self.rows, self.pitch)
+        return blocks[:, :, self.offset : self.offset + self.width]
 
 
 class TransferError(Exception):
@@ -50,12 +64,15 @@ def merge(ranges: Sequence[Range]) -> list[Range]:
 
 def copy(source: torch.Tensor, target: torch.Tensor, ranges: Sequence[Range]) -> None:
     """Within this process. Returns once the bytes are there; holds neither the GIL nor the GPU's main stream."""
-    gpus = [tensor.device for tensor in (source, target) if tensor.is_cuda]
-    if not gpus:
-        for start, to, size in ranges:
-            ctypes.memmove(target[to : to + size].data_ptr(), source[start : start + size].data_ptr(), size)
-        return
-    with torch.cuda.Stream(gpus[0]) as stream:
-        for start, to, size in ranges:
-            target[to : to + size].copy_(source[start : start + size], non_blocking=True)
-        stream.synchronize()
+    pairs = [(source[start : start + size], target[to : to + size]) for start, to, size in ranges]
+    if gpus := [tensor.device for tensor in (source, target) if tensor.is_cuda]:
+        with torch.cuda.Stream(gpus[0]) as stream:
+            for part, place in pairs:
+                place.copy_(part, non_blocking=True)
+            stream.synchronize()
+    elif source.is_contiguous() and target.is_contiguous():
+        for part, place in pairs:
+            ctypes.memmove(place.data_ptr(), part.data_ptr(), min(part.nbytes, place.nbytes))
+    else:
+        for part, place in pairs:
+            place.copy_(part)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from kvtransfer.memory import Memory, Range, TransferError
+from kvtransfer.memory import Range, TransferError
 
 TICKET_BYTES = 16
 TIMEOUT_S = 10.0
@@ -30,10 +30,10 @@ class TcpPort:
         threading.Thread(target=self._accept, name="transfer-port", daemon=True).start()
 
     @contextlib.contextmanager
-    def offer(self, memory: Memory, ranges: Sequence[Range]) -> Iterator[bytes]:
+    def offer(self, blocks: torch.Tensor, ranges: Sequence[Range]) -> Iterator[bytes]:
         """Yields a ticket for the ranges' sources."""
         ticket = secrets.token_bytes(TICKET_BYTES)
-        self._offers[ticket] = [memory.bytes[source : source + size] for source, _, size in ranges]
+        self._offers[ticket] = [blocks[source : source + size] for source, _, size in ranges]
         try:
             yield ticket
         finally:
@@ -60,15 +60,15 @@ class TcpPort:
                 for part, staged in _on_host(self._offers.get(bytes(ticket), [])):
                     if staged is not part:
                         staged.copy_(part)
-                    connection.sendall(staged.numpy().data)
+                    connection.sendall(staged.view(-1).numpy().data)
 
 
-def pull(address: tuple[str, int], token: str, ticket: bytes, memory: Memory, ranges: Sequence[Range]) -> None:
+def pull(address: tuple[str, int], token: str, ticket: bytes, blocks: torch.Tensor, ranges: Sequence[Range]) -> None:
     try:
         with socket.create_connection(address, TIMEOUT_S) as connection:
             connection.sendall(_proof(token) + ticket)
-            for part, staged in _on_host([memory.bytes[target : target + size] for _, target, size in ranges]):
-                _receive(connection, staged.numpy().data)
+            for part, staged in _on_host([blocks[target : target + size] for _, target, size in ranges]):
+                _receive(connection, staged.view(-1).numpy().data)
                 if staged is not part:
                     part.copy_(staged)
     except OSError as error:
@@ -76,13 +76,15 @@ def pull(address: tuple[str, int], token: str, ticket: bytes, memory: Memory, ra
 
 
 def _on_host(spans: list[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The spans in parts, each with host memory for it: itself, or for a GPU's a pinned buffer, on a side stream."""
-    on_gpu = bool(spans) and spans[0].is_cuda
-    staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True) if on_gpu else None
+    """The spans in parts, each with plain host memory for it: itself, or a buffer, which for a GPU is pinned."""
+    if not spans:
+        return
+    count, on_gpu = max(1, STAGING_BYTES // spans[0][0].nbytes), spans[0].is_cuda
+    staging = torch.empty(count, *spans[0].shape[1:], dtype=torch.uint8, pin_memory=on_gpu)
     with torch.cuda.Stream(spans[0].device) if on_gpu else contextlib.nullcontext():
         for span in spans:
-            for part in span.split(STAGING_BYTES):
-                yield part, part if staging is None else staging[: len(part)]
+            for part in span.split(count):
+                yield part, part if part.is_cpu and part.is_contiguous() else staging[: len(part)]
 
 
 def _receive(connection: socket.socket, buffer: memoryview) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from baton import worker_pb2 as pb
 from kvtransfer import cuda_ipc, tcp
-from kvtransfer.memory import Memory, Range, TransferError, copy
+from kvtransfer.memory import Columns, Memory, Range, TransferError, copy
 from kvtransfer.segment import Segment
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class Mapping(Protocol):
 
     transport: str
 
-    def copy_to(self, memory: Memory, ranges: Sequence[Range]) -> None: ...
+    def copy_to(self, source: Columns, target: torch.Tensor, ranges: Sequence[Range]) -> None: ...
 
 
 class SegmentMapping:
@@ -33,10 +33,28 @@ class SegmentMapping:
     def __init__(self, name: str, pid: int) -> None:
         if (segment := Segment.find(name, pid)) is None:
             raise TransferError(f"process {pid} has gone, or belongs to another user")
-        self._bytes = torch.from_numpy(segment.bytes)
+        self.bytes = torch.from_numpy(segment.bytes)
 
-    def copy_to(self, memory: Memory, ranges: Sequence[Range]) -> None:
-        copy(self._bytes, memory.bytes, ranges)
+    def copy_to(self, source: Columns, target: torch.Tensor, ranges: Sequence[Range]) -> None:
+        copy(source.of(self.bytes), target, ranges)
+
+
+def describe(memory: Memory) -> pb.Endpoint:
+    """How a process of this host can map it."""
+    endpoint = pb.Endpoint(pid=os.getpid())
+    if memory.segment:
+        endpoint.segment = memory.segment.name
+    else:
+        with contextlib.suppress(TransferError):  # Some allocators' memory cannot be exported; TCP remains.
+            endpoint.cuda_handle, endpoint.cuda_offset = cuda_ipc.export(memory)
+    return endpoint
+
+
+def adopt(endpoint: pb.Endpoint, size_bytes: int, device: torch.device) -> torch.Tensor:
+    """Another process's memory, to compute in."""
+    if endpoint.segment:
+        return SegmentMapping(endpoint.segment, endpoint.pid).bytes[:size_bytes]
+    return cuda_ipc.CudaMapping(endpoint.cuda_handle, endpoint.cuda_offset, device).as_tensor(size_bytes)
 
 
 class Transports:
@@ -47,25 +65,29 @@ class Transports:
         self._token = token
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self._pid_space = "" if tcp_only else f"{boot}/{Path('/proc/self/ns/pid').readlink()}"
-        self._mappings: dict[tuple[int, str, bytes], Mapping | None] = {}
+        self._mappings: dict[tuple[int, str, bytes, torch.device], Mapping | None] = {}
         self._lock = threading.Lock()
 
     def endpoint(self, memory: Memory) -> pb.Endpoint:
         """How peers can reach `memory`."""
-        endpoint = pb.Endpoint(pid_space=self._pid_space, pid=os.getpid(), tcp_port=self.port.port)
-        if memory.segment:
-            endpoint.segment = memory.segment.name
-        else:
-            with contextlib.suppress(TransferError):  # Some allocators' memory cannot be exported; TCP remains.
-                endpoint.cuda_handle, endpoint.cuda_offset = cuda_ipc.export(memory)
+        endpoint = describe(memory)
+        endpoint.pid_space, endpoint.tcp_port = self._pid_space, self.port.port
         return endpoint
 
-    def pull(self, host: str, loan: pb.Loan, memory: Memory, ranges: Sequence[Range]) -> str:
-        """Copies the ranges into `memory`, and returns the transport's name."""
-        if mapping := self._map(loan.endpoint, memory.bytes.device):
-            mapping.copy_to(memory, ranges)
+    def pull(
+        self,
+        host: str,
+        endpoint: pb.Endpoint,
+        ticket: bytes,
+        source: Columns,
+        target: torch.Tensor,
+        ranges: Sequence[Range],
+    ) -> str:
+        """Copies the ranges into `target`, which is `[blocks, rows, width]`, and returns the transport's name."""
+        if mapping := self._map(endpoint, target.device):
+            mapping.copy_to(source, target, ranges)
             return mapping.transport
-        tcp.pull((host, loan.endpoint.tcp_port), self._token, loan.ticket, memory, ranges)
+        tcp.pull((host, endpoint.tcp_port), self._token, ticket, target, ranges)
         return "tcp"
 
     def unmap_dead_peers(self) -> None:
@@ -76,7 +98,7 @@ class Transports:
     def _map(self, endpoint: pb.Endpoint, device: torch.device) -> Mapping | None:
         if not self._pid_space or endpoint.pid_space != self._pid_space:
             return None
-        peer = endpoint.pid, endpoint.segment, endpoint.cuda_handle
+        peer = endpoint.pid, endpoint.segment, endpoint.cuda_handle, device
         with self._lock:
             if peer not in self._mappings:
                 self._mappings[peer] = None

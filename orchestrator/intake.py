@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from baton.checkpoint import Checkpoint
 from baton.errors import BadRequest
@@ -12,7 +13,7 @@ from orchestrator.fleet import Capacity
 from orchestrator.prompts import Prompt, Prompts
 from orchestrator.records import Records
 from orchestrator.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, Generation, ResponseFormat
-from orchestrator.text import reasoning
+from orchestrator.text import harmony, reasoning
 from orchestrator.text.grammars import Calls, GrammarWriter
 from orchestrator.text.parts import Parser, PlainText
 from orchestrator.text.reasoning import ReasoningParser, Thinking
@@ -36,6 +37,14 @@ class Question:
     grammar_param: str = "response_format"
 
 
+class Form(NamedTuple):
+    """How a chat's answer is held to its format, and read."""
+
+    grammar: str
+    parser: Callable[[], Parser]
+    markers: list[str]
+
+
 class Intake:
     def __init__(self, checkpoint: Checkpoint, prompts: Prompts) -> None:
         self._prompts = prompts
@@ -52,24 +61,14 @@ class Intake:
         record = self.records.open(request, prompt, "messages", capacity, max_tokens, trim=trim_max_tokens)
         if request.logprobs:
             record.sampling.top_logprobs = request.top_logprobs
-
-        may_think = self._prompts.reasons and not request.continue_final_message
-        thinking = reasoning.thinking_after(prompt.text) if may_think else Thinking.NEVER
-        calls = self._calls(request)
-        record.grammar = self._grammar(request.response_format, calls, thinking)
-        markers = [reasoning.OPEN, reasoning.CLOSE] if thinking is not Thinking.NEVER else []
-        markers += [calls.form.trigger, calls.form.middle, calls.form.tail] if calls else []
-        if request.response_format.structures:
-            markers += [marker for tag in request.response_format.structures for marker in (tag.begin, tag.end)]
-
-        def parser() -> Parser:
-            rest: Parser = PlainText()
-            if calls:
-                only_at_start = calls.form.only_at_start or request.response_format.type != "text"
-                rest = ToolCallParser(calls.form, only_at_start=only_at_start)
-            return rest if thinking is Thinking.NEVER else ReasoningParser(thinking, rest)
-
-        reading = self._reading(request, parser, markers, continues_prompt=request.continue_final_message)
+        calls, continues = self._calls(request), request.continue_final_message
+        form = (
+            self._harmony_form(request, calls)
+            if self._prompts.speaks_harmony
+            else self._tagged_form(request, prompt, calls)
+        )
+        record.grammar = form.grammar
+        reading = self._reading(request, form.parser, form.markers, continues_prompt=continues)
         param = "tools" if calls else "response_format"
         return Question([prompt], [record], request.n, request.prompt_cache_key, capacity.block_size, reading, param)
 
@@ -100,13 +99,35 @@ class Intake:
                 if request.echo:
                     record.sampling.scored_from = 0
             records.append(record)
-        markers = [marker for tag in request.response_format.structures or [] for marker in (tag.begin, tag.end)]
-        reading = self._reading(request, PlainText, markers, continues_prompt=True, silent=not max_tokens)
+        reading = self._reading(request, PlainText, [], continues_prompt=True, silent=not max_tokens)
         return Question(prompts, records, request.n, request.prompt_cache_key, capacity.block_size, reading)
 
     def _refuse_text_to_whisper(self) -> None:
         if self.speech:
             raise BadRequest("this model only transcribes; use /v1/audio/transcriptions", param="model")
+
+    def _tagged_form(self, request: ChatRequest, prompt: Prompt, calls: Calls | None) -> Form:
+        may_think = self._prompts.reasons and not request.continue_final_message
+        thinking = reasoning.thinking_after(prompt.text) if may_think else Thinking.NEVER
+        markers = [reasoning.OPEN, reasoning.CLOSE] if thinking is not Thinking.NEVER else []
+        markers += [calls.form.trigger, calls.form.middle, calls.form.tail] if calls else []
+
+        def parser() -> Parser:
+            rest: Parser = PlainText()
+            if calls:
+                only_at_start = calls.form.only_at_start or request.response_format.type != "text"
+                rest = ToolCallParser(calls.form, only_at_start=only_at_start)
+            return rest if thinking is Thinking.NEVER else ReasoningParser(thinking, rest)
+
+        return Form(self._grammar(request.response_format, calls, thinking), parser, markers)
+
+    def _harmony_form(self, request: ChatRequest, calls: Calls | None) -> Form:
+        writer, continues = GrammarWriter(self._prompts.tokenizer.added), request.continue_final_message
+        body = _body(writer, request.response_format)
+        if (body or request.tools) and not continues:
+            body = writer.harmony(calls, body)
+        grammar = writer.finish(body, Thinking.NEVER) if body else ""
+        return Form(grammar, lambda: harmony.HarmonyParser(within_answer=continues), harmony.MARKERS)
 
     def _calls(self, request: ChatRequest) -> Calls | None:
         choice = request.tool_choice
@@ -129,18 +150,8 @@ class Intake:
         return Calls(self._prompts.tool_format, schemas, required=choice.type != "auto", parallel=parallel)
 
     def _grammar(self, form: ResponseFormat, calls: Calls | None, thinking: Thinking) -> str:
-        writer, body = GrammarWriter(self._prompts.tokenizer.added), None
-        if form.type in ("json_object", "json_schema"):
-            schema = form.json_schema.schema_ if form.json_schema else form.schema_
-            body = writer.json_schema({"type": "object"} if schema is None else schema)
-        elif form.type == "regex":
-            body = writer.regex(str(form.regex))
-        elif form.type == "ebnf":
-            body = writer.ebnf(str(form.ebnf))
-        elif form.type == "structural_tag":
-            body = writer.structural_tags(
-                form.triggers, [(tag.begin, tag.schema_, tag.end) for tag in form.structures or []]
-            )
+        writer = GrammarWriter(self._prompts.tokenizer.added)
+        body = _body(writer, form)
         if calls:
             body = writer.tool_calls(calls, otherwise=body)
         return writer.finish(body, thinking) if body else ""
@@ -154,7 +165,8 @@ class Intake:
         continues_prompt: bool,
         silent: bool = False,
     ) -> Reading:
-        added = self._prompts.tokenizer.added
+        added, tags = self._prompts.tokenizer.added, request.response_format.structures or []
+        markers = markers + [marker for tag in tags for marker in (tag.begin, tag.end)]
         return Reading(
             tokenizer=self._prompts.tokenizer,
             parser=parser,
@@ -165,3 +177,16 @@ class Intake:
             continues_prompt=continues_prompt,
             silent=silent,
         )
+
+
+def _body(writer: GrammarWriter, form: ResponseFormat) -> str | None:
+    if form.type in ("json_object", "json_schema"):
+        schema = form.json_schema.schema_ if form.json_schema else form.schema_
+        return writer.json_schema({"type": "object"} if schema is None else schema)
+    if form.type == "structural_tag":
+        return writer.structural_tags(
+            form.triggers, [(tag.begin, tag.schema_, tag.end) for tag in form.structures or []]
+        )
+    if form.type == "regex":
+        return writer.regex(str(form.regex))
+    return writer.ebnf(str(form.ebnf)) if form.type == "ebnf" else None

@@ -18,8 +18,9 @@ from baton.pictures import Tiling
 from orchestrator.pictures import PLACE, Pictures
 from orchestrator.schemas import Conversation, Message
 from orchestrator.text import reasoning, tool_calls
+from orchestrator.text.harmony import CHANNEL, HarmonyTemplate
 from orchestrator.text.memo import PromptMemo
-from orchestrator.text.template import ChatTemplate, Json
+from orchestrator.text.template import ChatTemplate, Json, Template
 from orchestrator.text.tokenizer import Tokenizer
 
 END_OF_FINAL_MESSAGE = "\x00baton-continues-here\x00"
@@ -83,7 +84,12 @@ class Prompts:
         self.tokenizer = Tokenizer(checkpoint)
         self.pictures = Pictures(tiling, config.allowed_media_domains) if (tiling := Tiling.of(checkpoint)) else None
         self.vocab_size = checkpoint.vocab_size
-        self._template = template = ChatTemplate.load(checkpoint, config.chat_template)
+        self.speaks_harmony = checkpoint.is_gpt_oss and CHANNEL in self.tokenizer.added
+        writes_harmony = self.speaks_harmony and not config.chat_template
+        template: Template | None = (
+            HarmonyTemplate() if writes_harmony else ChatTemplate.load(checkpoint, config.chat_template)
+        )
+        self._template = template
         self._memo = PromptMemo(
             self.tokenizer, " ".join([template.source, *template.special_tokens.values()]) if template else ""
         )
@@ -110,7 +116,8 @@ class Prompts:
         tools = [tool.model_dump(exclude_none=True) for tool in conversation.tools] or None
         if not template.takes_tools:
             messages, tools = tool_calls.spell_out_tools(messages, tools, self.tool_format), None
-        options = conversation.chat_template_kwargs
+        options = conversation.model_dump(include={"reasoning_effort"}, exclude_none=True)
+        options |= conversation.chat_template_kwargs
         if continues := conversation.continue_final_message:
             messages[-1]["content"] += END_OF_FINAL_MESSAGE
         if self.pictures:

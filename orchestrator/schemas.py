@@ -250,6 +250,7 @@ class Conversation(Body):
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     chat_template_kwargs: Json = {}
+    reasoning_effort: Label | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     cache_salt: Label = ""

@@ -77,4 +77,5 @@ def part_of(image):
 def poison(cluster):
     """Fills every pool with NaN, so that a read of an unwritten slot shows."""
     for worker in cluster.hosted.values():
-        worker.engine.runner.memory.bytes.fill_(0xFF)
+        for memory in worker.engine.runner.device_tier.memories:
+            memory.bytes.fill_(0xFF)

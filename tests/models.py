@@ -1,6 +1,7 @@
 """The models that the tests serve. Run as a module, it downloads the real ones, so that they can run offline."""
 
 import json
+import re
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -56,6 +57,49 @@ def build(folder, family="Llama", tokenizer=None, template=CHATML, seed=0, **set
     }
     config = getattr(transformers, f"{family}Config")(**defaults | settings)
     return _save(transformers.AutoModelForCausalLM, config, folder, tokenizer, template, seed)
+
+
+def store_as_fp8(folder, block=None):
+    """Rewrites a checkpoint with a scale for each matrix, or for each block of one. Returns what they stand for."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    meant = dict(tensors)
+    for name in [name for name in tensors if re.search(r"(_proj|w\d)\.weight$", name)]:
+        (outputs, inputs), weight = tensors[name].shape, tensors[name].float()
+        height, width = block or weight.shape
+        scales = torch.nn.functional.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
+        each = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:outputs, :inputs]
+        tensors[name] = (weight / each).to(torch.float8_e4m3fn)
+        tensors |= {f"{name}_scale_inv": scales} if block else {f"{name}_scale": scales.squeeze()}
+        meant[name] = tensors[name].float() * each
+    _rewrite(folder, tensors, {"quant_method": "fp8", "weight_block_size": block}, save_file)
+    return meant
+
+
+def store_as_mxfp4(folder):
+    """Gives a gpt-oss checkpoint random experts in MXFP4. Returns what transformers takes them for."""
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = load_file(folder / "model.safetensors")
+    meant = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).cpu()
+    _rewrite(folder, tensors, {"quant_method": "mxfp4"}, save_file)
+    return meant
+
+
+def _rewrite(folder, tensors, quantization, save_file):
+    save_file(tensors, folder / "new.safetensors")
+    (folder / "new.safetensors").replace(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def build_whisper(folder):

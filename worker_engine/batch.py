@@ -16,7 +16,8 @@ class Stretch(NamedTuple):
 
     tokens: list[int]
     start: int
-    blocks: Sequence[int]
+    tables: Sequence[Sequence[int]]
+    """Its blocks in each group of layers."""
     picks: int
 
 
@@ -26,7 +27,7 @@ class Chunk(NamedTuple):
     job: Job
     tokens: list[int]
     start: int
-    blocks: Sequence[int]
+    tables: Sequence[Sequence[int]]
     picks: int
     """How many of its last tokens need logits."""
     drafted: int = 0
@@ -42,7 +43,7 @@ class Chunk(NamedTuple):
 
     @property
     def stretches(self) -> list[Stretch]:
-        return [Stretch(self.tokens, self.start, self.blocks, self.picks), *self.beams]
+        return [Stretch(self.tokens, self.start, self.tables, self.picks), *self.beams]
 
 
 class Sample(NamedTuple):
@@ -69,6 +70,12 @@ class Fetch:
     on_host: Lease
     """The host tier's blocks for the leading keys."""
     lenders: list[pb.Lender]
+
+    def tokens_in(self, blocks: int) -> int:
+        """How many tokens the leading blocks spare. A part of a window spares none."""
+        if blocks == len(self.keys):
+            return self.tokens
+        return 0 if any(self.job.windows) else blocks * self.job.block_size
 
 
 class Batch(NamedTuple):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 from baton.chain import Chain
+from baton.groups import KEY_BYTES, in_group
 from worker_engine.pool import BlockPool
 
 
@@ -45,21 +46,26 @@ class Cache:
         self.offloading: set[Offload] = set()
         self._unstarted: list[Offload] = []
         self._leases: set[Lease] = set()
-        self._nodes: dict[BlockKey, Node] = {}  # For each key that either tier holds, as of the last `events`.
+        # The tree of what either tier holds, as of the last `events`, with the ancestors that lead to it.
+        self._nodes: dict[BlockKey, Node] = {}
         self._children: dict[BlockKey, set[BlockKey]] = {}
         self._truncated: set[BlockKey] = set()
 
-    def publish(self, chain: Chain, index: int, block: int) -> None:
-        """The device's `block` now holds the full block `index` of `chain`."""
-        key, node = chain.key(index), Node(chain.parent_key(index), array("I", chain.block_tokens(index)).tobytes())
-        self.device.publish(block, key)
-        self._nodes[key] = node
-        self._children.setdefault(node.parent, set()).add(key)
+    def publish(self, chain: Chain, group: int, index: int, block: int) -> None:
+        """The device's `block` now holds the group's KV for the full block `index` of `chain`."""
+        self.device.publish(block, in_group([chain.key(index)], group)[0])
+        while index >= 0 and (key := chain.key(index)) not in self._nodes:
+            node = self._nodes[key] = Node(chain.parent_key(index), array("I", chain.block_tokens(index)).tobytes())
+            self._children.setdefault(node.parent, set()).add(key)
+            index -= 1
 
-    def release(self, chain: Chain, blocks: Sequence[int]) -> None:
-        """A sequence lets go of its device blocks."""
-        if self.host.size:
-            self._offload(chain, list(takewhile(self.device.will_keep, blocks)))
+    def release(self, chain: Chain, group: int, first: int, blocks: Sequence[int]) -> None:
+        """A sequence lets go of a group's device blocks, which start at the index `first`."""
+        if self.host.size and (kept := list(takewhile(self.device.will_keep, blocks))):
+            self._offload(in_group(chain.keys(first, (first + len(kept)) * chain.block_size), group), kept)
+        self.let_go(blocks)
+
+    def let_go(self, blocks: Sequence[int]) -> None:
         self.device.touch(blocks)
         self.device.unpin(blocks)
 
@@ -97,38 +103,46 @@ class Cache:
         kept = len(keys) if cut.keep_children else 0
         for key in keys:
             keys += self._children.get(key, ())
-        self._truncated.update(keys[kept:])
-        return sum(pool.drop(key) for key in keys[kept:] for pool in (self.device, self.host))
+        dropped = [key for key in _in_any_group(keys[kept:]) if self._holds(key)]
+        self._truncated.update(dropped)
+        return sum(pool.drop(key) for key in dropped for pool in (self.device, self.host))
 
     def events(self) -> pb.CacheEvents | None:
         """What has changed since the last call."""
         if not self.device.changed and not self.host.changed:
             return None
         events = pb.CacheEvents()
-        for key in self._nodes.keys() & (self.device.changed | self.host.changed):
-            if key in self.device or key in self.host:
-                events.stored.append(key)
-                continue
-            (events.truncated if key in self._truncated else events.evicted).append(key)
+        for key in self.device.changed | self.host.changed:
+            if key[:KEY_BYTES] in self._nodes:  # A partial block has no node.
+                fate = events.truncated if key in self._truncated else events.evicted
+                (events.stored if self._holds(key) else fate).append(key)
+        for key in [*events.truncated, *events.evicted]:
             self._truncated.discard(key)
-            siblings = self._children[parent := self._nodes.pop(key).parent]
-            siblings.remove(key)
-            if not siblings:
-                del self._children[parent]
+            self._prune(key[:KEY_BYTES])
         self.device.changed.clear()
         self.host.changed.clear()
         return events if self.device.reuse else None
 
     def holdings(self) -> pb.CacheEvents:
-        return pb.CacheEvents(stored=self._nodes if self.device.reuse else ())
+        return pb.CacheEvents(stored=filter(self._holds, _in_any_group(list(self._nodes))) if self.device.reuse else ())
 
     def audit(self, held_by_jobs: Iterable[int]) -> None:
         for pool, owned in ((self.device, list(held_by_jobs)), (self.host, [])):
             pool.audit(owned + [block for lease in self._leases if lease.pool is pool for block in lease.blocks])
 
-    def _offload(self, chain: Chain, blocks: list[int]) -> None:
-        """As much of the sequence's head as the host has room for."""
-        keys = chain.keys(0, len(blocks) * chain.block_size)
+    def _holds(self, key: BlockKey) -> bool:
+        return key in self.device or key in self.host
+
+    def _prune(self, key: BlockKey) -> None:
+        while key in self._nodes and key not in self._children and not any(map(self._holds, _in_any_group([key]))):
+            siblings = self._children[parent := self._nodes.pop(key).parent]
+            siblings.remove(key)
+            if not siblings:
+                del self._children[parent]
+            key = parent
+
+    def _offload(self, keys: list[BlockKey], blocks: list[int]) -> None:
+        """As many of the leading ones as the host has room for."""
         head = self.lease(self.host, self.host.match(keys))
         start = len(head.blocks)
         stop = min(len(keys), start + self.host.available)
@@ -140,3 +154,7 @@ class Cache:
         offload = Offload(keys[start:stop], self.lease(self.device, blocks[start:stop]), targets, head)
         self.offloading.add(offload)
         self._unstarted.append(offload)
+
+
+def _in_any_group(keys: list[BlockKey]) -> list[BlockKey]:
+    return keys + in_group(keys, 1)

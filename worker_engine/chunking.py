@@ -27,7 +27,7 @@ def cut(shares: dict[Job, int], limits: Limits) -> Iterator[Chunk]:
     shares = shares | _trim_media(shares, limits.step_media)
     scored_left, spare = MAX_SCORED_TOKENS, min(limits.free_tokens, limits.step_tokens) - count_rows(shares)
     for job, count in shares.items():
-        start, draft = job.computed, []
+        start, count, draft = job.computed, min(count, job.room - job.computed), []
         picks = int(start + count == job.known)
         if job.scores_prompt:
             unscored = max(0, job.record.sampling.scored_from - start)
@@ -35,14 +35,16 @@ def cut(shares: dict[Job, int], limits: Limits) -> Iterator[Chunk]:
             scored_left -= (picks := max(0, count - unscored))
         elif picks and spare > 0 and not job.record.beam_width:
             # A draft takes no block of its own, and cannot run past the answer's last token.
-            room = min(len(job.blocks) * job.block_size, job.longest - 1) - job.known
+            room = min(job.room, job.longest - 1) - job.known
             draft = job.drafter.propose(job, limit) if (limit := min(limits.max_draft_len, spare, room)) > 0 else []
             spare -= len(draft)
         if count:
-            others = zip(job.record.sequences[1:], job.tables.rows[1:], strict=False)
-            beams = [Stretch(job.tokens(start, start + count, beam), start, blocks, picks) for beam, blocks in others]
-            tokens = job.tokens(start, start + count) + draft
-            yield Chunk(job, tokens, start, job.blocks, picks + len(draft), len(draft), beams, job.tables.clones)
+            own, *beams = (
+                Stretch(job.tokens(start, start + count, beam), start, [each.rows[row] for each in job.groups], picks)
+                for row, beam in enumerate(job.record.sequences[: job.beams])
+            )
+            clones = [clone for tables in job.groups for clone in tables.clones]
+            yield Chunk(job, own.tokens + draft, start, own.tables, picks + len(draft), len(draft), beams, clones)
 
 
 def _trim_media(shares: dict[Job, int], allowance: int) -> dict[Job, int]:

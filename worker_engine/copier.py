@@ -6,7 +6,6 @@ import time
 
 from baton import worker_pb2 as pb
 from baton.protocol import HOST_TRANSPORT
-from kvtransfer.memory import copy
 from worker_engine.batch import Fetch
 from worker_engine.cache import Offload
 from worker_engine.engine import Engine
@@ -31,11 +30,7 @@ class Copier:
     def _offload(self, offload: Offload) -> None:
         runner, copied = self._runner, False
         try:
-            copy(
-                runner.memory.bytes,
-                runner.host_memory.bytes,
-                runner.ranges(offload.sources.blocks, offload.targets.blocks),
-            )
+            runner.device_tier.copy_to(runner.host_tier, offload.sources.blocks, offload.targets.blocks)
             copied = True
         finally:
             with self._engine.scheduling() as scheduler:
@@ -43,7 +38,7 @@ class Copier:
 
     def _fetch(self, fetch: Fetch) -> None:
         """Asks each source, the fastest so far first, for what is still missing, until it has no more to give."""
-        transfers, done, block_size = [], 0, fetch.job.block_size
+        transfers, done = [], 0
         sources = [HOST, *(lender.address for lender in fetch.lenders)]
         try:
             for source in sorted(sources, key=lambda source: self._seconds_per_block.get(source, math.inf)):
@@ -54,9 +49,9 @@ class Copier:
                         break
                     seconds, tokens = (
                         time.perf_counter() - started_s,
-                        min(count * block_size, fetch.tokens - done * block_size),
+                        fetch.tokens_in(done + count) - fetch.tokens_in(done),
                     )
-                    size = count * self._runner.ops.block_bytes
+                    size = count * self._runner.device_tier.block_bytes
                     transfers.append(pb.Transfer(transport=transport, tokens=tokens, bytes=size, seconds=seconds))
                     usual = self._seconds_per_block.get(source, seconds / count)
                     self._seconds_per_block[source] = usual + SMOOTHING * (seconds / count - usual)
@@ -70,5 +65,5 @@ class Copier:
         if source != HOST:
             return self._loans.borrow(source, fetch.keys[done:], targets)
         if blocks := fetch.on_host.blocks[done:]:
-            copy(runner.host_memory.bytes, runner.memory.bytes, runner.ranges(blocks, targets))
+            runner.host_tier.copy_to(runner.device_tier, blocks, targets)
         return len(blocks), HOST_TRANSPORT

@@ -16,6 +16,7 @@ from baton.errors import ApiError, BadRequest
 from baton.grammar import GrammarError
 from worker_engine.batch import Chunk, Fetch, Sample, StepReport
 from worker_engine.cache import Offload
+from worker_engine.parallel.sharded import RankLost
 from worker_engine.runner import Runner
 from worker_engine.sampler import sample
 from worker_engine.scheduler import Scheduler
@@ -68,8 +69,8 @@ class Engine:
         """A step changes nothing until it is committed, so one that raises is halved until the failure is one job's."""
         try:
             return sample(self.runner.forward(chunks), chunks, self.runner.ops.draw)
-        except torch.AcceleratorError:
-            raise  # The device is lost, and only a new process gets it back.
+        except (torch.AcceleratorError, RankLost):
+            raise  # Only new processes get the device or the rank back.
         except Exception as error:
             if len(chunks) == 1 and isinstance(error, GrammarError):
                 return [Sample(error=BadRequest(f"its grammar could not be followed: {error}"))]

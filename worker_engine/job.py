@@ -3,7 +3,7 @@
 A job has `known` tokens, of which `computed` have KV here. Prefill, decode and recomputation all just close the gap.
 """
 
-from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 from baton import worker_pb2 as pb
 from baton.chain import Chain
+from baton.groups import FULL_ATTENTION, first_needed
 from worker_engine.drafts import NgramDrafter
 from worker_engine.tables import Tables
 
@@ -42,13 +43,15 @@ class Job(Chain):
     """Whether its next token will come from a context worker."""
     history: bytes = b""
     constraints: list[Constraint] = field(default_factory=list)
-    """One for each table, if it has a grammar."""
+    """One for each beam, if it has a grammar."""
     asked: list[pb.Lender] = field(default_factory=list)
     """The lenders of its latest fetch."""
     drafter: NgramDrafter = field(default_factory=NgramDrafter)
     state: State = State.WAITING
     computed: int = 0
-    tables: Tables = field(default_factory=Tables)
+    windows: Sequence[int] = FULL_ATTENTION
+    groups: list[Tables] = field(default_factory=list)
+    """Its blocks for each of the `windows`, while it has any."""
     encoded: tuple[pb.Medium, Any] | None = None
     """The encoder's output for a medium that its last chunk ended within."""
     overtaken: int = 0
@@ -63,12 +66,18 @@ class Job(Chain):
         return self.known + self.awaits_prefill
 
     @property
-    def blocks(self) -> "array[int]":
-        return self.tables.rows[0]
+    def beams(self) -> int:
+        """How many rows each position takes in a step."""
+        return len(self.groups[0].rows)
+
+    @property
+    def room(self) -> int:
+        """The position after the last that it has blocks for. A group with a window has the fewest."""
+        return len(self.groups[-1].rows[0]) * self.block_size
 
     @property
     def pending(self) -> int:
-        """How many positions it could compute in one step. Each takes a row for each table."""
+        """How many positions it could compute in one step."""
         return (self.known if self.computed >= self.trunk else self.trunk) - self.computed
 
     @property
@@ -94,4 +103,16 @@ class Job(Chain):
             self.constraints = [
                 old[each].fork() if each in parents[:at] else old[each] for at, each in enumerate(parents)
             ]
-        return self.tables.fork(parents)
+        return [block for tables in self.groups for block in tables.fork(parents)]
+
+    def first_needed(self, tokens: int) -> list[int]:
+        """For each group."""
+        return [first_needed(tokens, window, self.block_size) for window in self.windows]
+
+    def blocks_needed(self, length: int, ahead: int) -> int:
+        """The most that it holds on its way to this length, if it computes at most `ahead` tokens in a step."""
+        whole, beams = self.blocks_for(self.footprint(length)), self.record.beam_width or 1
+        return sum(
+            min(whole, beams * (self.blocks_for(window) + self.blocks_for(ahead) + 1)) if window else whole
+            for window in self.windows
+        )

@@ -4,6 +4,7 @@ The lender pins blocks for as long as the `Borrow` call lasts, and the call's de
 if the lender confirms, after the last byte, that the lease held. All of it runs beside the step loop.
 """
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from queue import SimpleQueue
@@ -17,6 +18,8 @@ from baton.worker_pb2_grpc import WorkerStub
 from kvtransfer.memory import TransferError
 from kvtransfer.transports import Transports
 from worker_engine.engine import Engine
+from worker_engine.parallel.shard import pieces
+from worker_engine.tier import ranges
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,8 @@ class Loans:
         self._runner = engine.runner
         self._transports = transports
         self._metadata = ((TOKEN_HEADER, token),)
-        self._tiers = [(each, transports.endpoint(each)) for each in (self._runner.memory, self._runner.host_memory)]
+        tiers = self._runner.device_tier, self._runner.host_tier
+        self._tiers = [(tier, list(map(transports.endpoint, tier.memories))) for tier in tiers]
         self._channels: dict[str, grpc.Channel] = {}
 
     def lend(self, asks: Iterator[pb.Ask], context: grpc.ServicerContext) -> Iterator[pb.Loan]:
@@ -40,10 +44,15 @@ class Loans:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"the workers differ in {mismatch}")
         with self._engine.scheduling() as scheduler:
             lease = scheduler.cache.lend(ask.keys)
-            memory, endpoint = self._tiers[lease.pool is scheduler.cache.host]
+            tier, endpoints = self._tiers[lease.pool is scheduler.cache.host]
         try:
-            with self._transports.port.offer(memory, self._runner.ranges(lease.blocks, lease.blocks)) as ticket:
-                yield pb.Loan(blocks=lease.blocks, endpoint=endpoint, ticket=ticket)
+            with contextlib.ExitStack() as offers:
+                lent, offer = ranges(lease.blocks, lease.blocks), self._transports.port.offer
+                tickets = [
+                    offers.enter_context(offer(tier.blocks(piece.source, piece.heads), lent))
+                    for piece in pieces(tier.layout.kv_heads, tier.ranks, ask.ranks)
+                ]
+                yield pb.Loan(blocks=lease.blocks, endpoints=endpoints, tickets=tickets)
                 held = next(asks, None) is not None
         finally:
             with self._engine.scheduling() as scheduler:
@@ -59,13 +68,12 @@ class Loans:
         if address not in self._channels:
             self._channels[address] = grpc.insecure_channel(address, GRPC_OPTIONS)
         asks: SimpleQueue[pb.Ask | None] = SimpleQueue()
-        asks.put(pb.Ask(fingerprint=self._runner.fingerprint, keys=keys))
-        timeout_s = LEASE_S + len(keys) * self._runner.ops.block_bytes / SLOWEST_BYTES_PER_S
+        asks.put(pb.Ask(fingerprint=self._runner.fingerprint, keys=keys, ranks=self._runner.device_tier.ranks))
+        timeout_s = LEASE_S + len(keys) * self._runner.device_tier.block_bytes / SLOWEST_BYTES_PER_S
         answers = WorkerStub(self._channels[address]).Borrow(iter(asks.get, None), timeout_s, self._metadata)
         try:
             loan = next(answers)
-            ranges = self._runner.ranges(list(loan.blocks), targets)
-            transport = self._transports.pull(split_address(address)[0], loan, self._runner.memory, ranges)
+            transport = self._pull(split_address(address)[0], loan, targets)
             asks.put(pb.Ask())
             return len(loan.blocks) if next(answers).held else 0, transport
         except (grpc.RpcError, TransferError) as error:
@@ -76,3 +84,13 @@ class Loans:
         finally:
             asks.put(None)
             answers.cancel()
+
+    def _pull(self, host: str, loan: pb.Loan, targets: list[int]) -> str:
+        """Each rank's heads come straight from the lender's ranks that have them."""
+        tier, wanted, transport = self._runner.device_tier, ranges(loan.blocks, targets), ""
+        for piece, ticket in zip(
+            pieces(tier.layout.kv_heads, len(loan.endpoints), tier.ranks), loan.tickets, strict=True
+        ):
+            source, target = tier.layout.columns(piece.source, piece.heads), tier.blocks(piece.target, piece.heads)
+            transport = self._transports.pull(host, loan.endpoints[piece.source.rank], ticket, source, target, wanted)
+        return transport

@@ -25,7 +25,7 @@ class Role(Protocol):
 def fill(jobs: Iterable[Job], budget_tokens: int) -> Iterator[tuple[Job, int]]:
     """Gives each job in turn all that it has pending, while the budget lasts."""
     for job in jobs:
-        if budget_tokens < (beams := len(job.tables)):
+        if budget_tokens < (beams := job.beams):
             return
         count = min(job.pending, budget_tokens // beams)
         budget_tokens -= count * beams
@@ -33,4 +33,4 @@ def fill(jobs: Iterable[Job], budget_tokens: int) -> Iterator[tuple[Job, int]]:
 
 
 def count_rows(shares: dict[Job, int]) -> int:
-    return sum(count * len(job.tables) for job, count in shares.items())
+    return sum(count * job.beams for job, count in shares.items())

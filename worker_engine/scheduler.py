@@ -12,10 +12,10 @@ from baton.errors import ApiError, BadRequest
 from worker_engine.batch import Batch, Fetch, HandedBack, Sample, StepReport
 from worker_engine.cache import Cache
 from worker_engine.chunking import Limits, cut
+from worker_engine.holdings import Holdings
 from worker_engine.job import Job, State
 from worker_engine.planner import Plan, plan
 from worker_engine.role import Role
-from worker_engine.tables import Tables
 
 MAX_OVERTAKES = 32
 """After this many later arrivals have gone first, by priority or by fitting sooner, a job lets no more by."""
@@ -29,6 +29,7 @@ class Scheduler:
         self.pool = cache.device
         self.role = role
         self.limits = limits
+        self._holdings = Holdings(cache, limits.step_tokens)
         self._waiting: list[Job] = []  # By `_queue_order`.
         self._running: dict[Job, None] = {}  # Those that are reserved or fetching too.
         self._parked: set[Job] = set()
@@ -42,10 +43,13 @@ class Scheduler:
         if job.state is State.ENDED:
             return
         length = job.known + 1 if self.role.hands_off else job.longest
-        slots, rows = self.pool.size * job.block_size, self.limits.step_tokens
-        if length > self.limits.max_seq_len or job.footprint(length - 1) > slots:
-            limit = min(self.limits.max_seq_len, slots + 1)
-            self.fail(job, BadRequest(f"it may reach {length:,} tokens, and this worker holds at most {limit:,}"))
+        needed, rows = (
+            self._holdings.count_most(job, length - 1),
+            self.limits.step_tokens,
+        )
+        if length > self.limits.max_seq_len or needed > self.pool.size:
+            problem = f"it may reach {length:,} tokens in {needed:,} blocks, and this worker holds at most"
+            self.fail(job, BadRequest(f"{problem} {self.limits.max_seq_len:,} tokens and {self.pool.size:,} blocks"))
         elif job.record.beam_width > rows:
             self.fail(job, BadRequest(f"it has {job.record.beam_width} beams, and max_num_tokens is {rows}"))
         else:
@@ -53,8 +57,8 @@ class Scheduler:
 
     def end(self, job: Job) -> None:
         """For whatever reason, in whatever state."""
-        if job.state is State.PARKED and job.reusable % job.block_size:
-            self.pool.forget(job.blocks[job.reusable // job.block_size])
+        if job.state is State.PARKED:
+            self._holdings.withdraw_last(job)
         if job.state is State.WAITING and job in self._waiting:
             self._waiting.remove(job)
         self._parked.discard(job)
@@ -65,14 +69,13 @@ class Scheduler:
         self._report.failures.append((job, error))
 
     def offer(self, job: Job, offer: pb.Offer) -> None:
-        job.lenders = [offer.lender]
         if offer.HasField("token"):
             job.record.commit(job.sequence, offer.token)
         elif offer.HasField("moves"):
             job.record.branch(offer.moves)
-        else:
-            return
-        job.awaits_prefill = False
+        job.awaits_prefill = not (offer.HasField("token") or offer.HasField("moves"))
+        if not job.awaits_prefill or not any(job.windows):  # A window would have moved on by the end.
+            job.lenders = [offer.lender]
 
     def truncate(self, owner: object, truncation: pb.Truncation) -> None:
         self._report.freed.append((owner, truncation.id, sum(map(self.cache.truncate, truncation.cuts))))
@@ -80,10 +83,14 @@ class Scheduler:
     def finish_fetch(self, fetch: Fetch, transfers: list[pb.Transfer]) -> None:
         """Whatever did not arrive is computed."""
         self.cache.take_back(fetch.targets, fetch.on_host)
-        if (job := fetch.job).state is State.FETCHING:
-            job.started.transfers.extend(transfers)
-            self._advance(job, job.computed + sum(transfer.tokens for transfer in transfers))
-            self._settle(job)
+        if (job := fetch.job).state is not State.FETCHING:
+            return
+        if not (tokens := sum(transfer.tokens for transfer in transfers)) and any(job.windows):
+            self._requeue(job)  # It holds the window at the fetch's end, and must plan again for an earlier one.
+            return
+        job.started.transfers.extend(transfers)
+        self._holdings.advance(job, job.computed + tokens)
+        self._settle(job)
 
     # A step
 
@@ -91,9 +98,9 @@ class Scheduler:
         self._grow()
         for job in list(self._running):
             if job.lenders and job.state is State.RESERVED:
-                self._fetch(job, job.lenders[0].tokens, [])
+                self._fetch(job, job.lenders[0].tokens)
         self._admit()
-        runnable = [job for job in self._running if job.state is State.RUNNING and self._furnish(job)]
+        runnable = [job for job in self._running if job.state is State.RUNNING and self._holdings.furnish(job)]
         shares = self.role.share_out(runnable, self.limits.step_tokens) if runnable else {}
         fetches, self._fetches = self._fetches, []
         return Batch(list(cut(shares, self.limits)), [*fetches, *self.cache.start_offloads()])
@@ -108,13 +115,14 @@ class Scheduler:
                 self.fail(job, sample.error)
                 continue
             job.scores += sample.scores
-            job.tables.clones = []
+            for tables in job.groups:
+                tables.clones.clear()
             if chunk.drafted:
                 job.drafter.learn(accepted=len(sample.tokens) - 1)
             if sample.tokens or sample.moves:
                 self._commit_draw(job, sample)
             else:
-                self._advance(job, chunk.stop)
+                self._holdings.advance(job, chunk.stop)
                 self._report.progress.append((job, job.computed))
         report, self._report = self._report, StepReport()
         report.cache, report.load, report.idle = self.cache.events(), self.load(), not batch.chunks
@@ -135,37 +143,27 @@ class Scheduler:
         )
 
     def audit(self) -> None:
-        tables = [job.tables for job in [*self._running, *self._parked]]
-        self.cache.audit(block for each in tables for block in set().union(*each.rows))
+        groups = [tables for job in [*self._running, *self._parked] for tables in job.groups]
+        self.cache.audit(block for each in groups for block in {b for row in each.rows for b in row[each.first :]})
 
     def _grow(self) -> None:
         """Preempts for each job that has filled its blocks. Blocks that are being offloaded are waited for."""
         for job in list(self._running):
-            while job.state is State.RUNNING and not self._furnish(job) and not self.cache.offloading:
+            while job.state is State.RUNNING and not self._holdings.furnish(job) and not self.cache.offloading:
                 if not (victim := self.role.victim([job for job in self._running if job.state is State.RUNNING])):
                     break
                 self._preempt(victim)
 
-    def _furnish(self, job: Job) -> bool:
-        """Gives the job the blocks that its pending tokens will be written to, if there are enough."""
-        if not job.record.beam_width and job.known <= len(job.blocks) * job.block_size:
-            return True
-        if job.computed >= job.trunk and len(job.tables) < len(job.record.sequences):  # Resumed beams part here.
-            job.fork([0] * len(job.record.sequences))
-        vacancies = job.tables.vacancies(job.computed // job.block_size, job.blocks_for(job.known))
-        if enough := len(vacancies) <= self.pool.available:
-            job.tables.fill(vacancies, self.pool.allocate(len(vacancies)), job.blocks_for(job.computed))
-        return enough
-
     def _admit(self) -> None:
         if not self._waiting:
             return
-        promised = sum(self._unmet(job, job.tables.count_blocks()) for job in self._running)
+        promised = sum(map(self._unmet, self._running))
         misfits = 0
         while misfits < min(len(self._waiting), MAX_MISFITS) and len(self._running) < self.limits.max_batch_size:
             job, began_ns = self._waiting[misfits], time.perf_counter_ns()  # Reported, and never consulted.
             chosen = plan(job, self.cache)
-            needed = self._unmet(job, len(chosen.held)) + self.pool.count_cached(chosen.held)
+            needed = self._holdings.count_needed(job, self.role.reserved_tokens(job), chosen.goal)
+            needed += sum(self.pool.count_cached(blocks) - len(blocks) for blocks in chosen.held)
             if self._awaits_twin(job, chosen):
                 misfits += 1
             elif needed + promised <= self.pool.available:
@@ -173,18 +171,20 @@ class Scheduler:
                     misfits = 0
                 self._start(job, chosen)
                 job.started.planning_ns = time.perf_counter_ns() - began_ns
-                promised += self._unmet(job, job.tables.count_blocks()) if job in self._running else 0
+                promised += self._unmet(job) if job in self._running else 0
             elif job.overtaken >= MAX_OVERTAKES:
                 return
             else:
                 misfits += 1
 
-    def _unmet(self, job: Job, blocks: int) -> int:
-        return job.blocks_for(job.footprint(self.role.reserved_tokens(job))) - blocks
+    def _unmet(self, job: Job) -> int:
+        """How many blocks it is promised, beyond those that it has."""
+        needed = self._holdings.count_needed(job, self.role.reserved_tokens(job), job.computed)
+        return max(0, needed - sum(tables.count_blocks() for tables in job.groups))
 
     def _awaits_twin(self, job: Job, chosen: Plan) -> bool:
         """Whether another job is about to fill the next block that this one needs."""
-        block = len(chosen.held)
+        block = chosen.held_blocks
         stop = (block + 1) * job.block_size
         if not self.pool.reuse or stop > job.reusable:
             return False
@@ -205,26 +205,20 @@ class Scheduler:
         return reordered
 
     def _start(self, job: Job, chosen: Plan) -> None:
-        """Pins what is reused before making room, so that making room cannot evict it."""
-        held = len(chosen.held)
-        self.pool.pin(chosen.held)
-        job.tables = Tables(chosen.held + self.pool.allocate(job.blocks_for(job.needs_room_for) - held))
-        job.computed = held * job.block_size
+        self._holdings.start(job, chosen)
         job.started = pb.Started(leg=job.leg, device_tokens=job.computed)
         self._running[job] = None
         if job.awaits_prefill:
             self._report.reserved.append(job)
-        self._fetch(job, chosen.reach, chosen.on_host)
+        self._fetch(job, 0 if job.awaits_prefill and any(job.windows) else chosen.reach)
 
-    def _fetch(self, job: Job, reach: int, on_host: list[int]) -> None:
+    def _fetch(self, job: Job, reach: int) -> None:
         job.asked, job.lenders = job.lenders, []
         if reach <= job.computed:
             self._settle(job)
-            return
-        job.state, held = State.FETCHING, job.computed // job.block_size
-        targets = self.cache.lease(self.pool, job.blocks[held : job.blocks_for(reach)].tolist())
-        from_host = self.cache.lease(self.cache.host, on_host)
-        self._fetches.append(Fetch(job, job.keys(held, reach), targets, reach - job.computed, from_host, job.asked))
+        else:
+            job.state = State.FETCHING
+            self._fetches.append(self._holdings.fetch(job, reach))
 
     def _settle(self, job: Job) -> None:
         """It has all that it was offered so far."""
@@ -234,15 +228,10 @@ class Scheduler:
         elif job.state is State.RUNNING:
             self._report.started.append((job, job.started, time.monotonic()))
 
-    def _advance(self, job: Job, computed: int) -> None:
-        for index in range(job.computed // job.block_size, min(computed, job.trunk) // job.block_size):
-            self.cache.publish(job, index, job.blocks[index])
-        job.computed = computed
-
     def _commit_draw(self, job: Job, sample: Sample) -> None:
         for token in sample.tokens:
             job.record.commit(job.sequence, token)
-        self._advance(job, job.known - bool(sample.tokens))
+        self._holdings.advance(job, job.known - bool(sample.tokens))
         if sample.moves and (parents := job.record.branch(sample.moves)):
             self.pool.unpin(job.fork(parents))
         self._report.drawn.append((job, sample._replace(scores=tuple(job.scores))))
@@ -253,29 +242,28 @@ class Scheduler:
             self._park(job)
 
     def _park(self, job: Job) -> None:
-        """Its last block is lent too, though not full, so that the borrower computes no token of the prompt."""
-        last = job.reusable // job.block_size
-        for key in job.keys(last, job.reusable):
-            self.pool.publish(job.blocks[last], key)
+        self._holdings.lend_last(job)
         del self._running[job]
         self._parked.add(job)
         job.state = State.PARKED
         self._report.parked.append(job)
 
     def _preempt(self, job: Job) -> None:
-        self._release(job, State.WAITING)
         # Its lenders may still have cached the full blocks that they lent.
         job.lenders = [
             pb.Lender(address=each.address, tokens=each.tokens - each.tokens % job.block_size) for each in job.asked
         ]
         self._preemptions += 1
+        self._requeue(job)
+
+    def _requeue(self, job: Job) -> None:
+        self._release(job, State.WAITING)
         insort(self._waiting, job, key=_queue_order)
 
     def _release(self, job: Job, state: State) -> None:
         self._running.pop(job, None)
-        self.pool.unpin(job.fork([0]))
-        self.cache.release(job, job.blocks)
-        job.state, job.tables, job.computed, job.scores, job.encoded = state, Tables(), 0, [], None
+        self._holdings.release(job)
+        job.state, job.scores, job.encoded = state, [], None
 
 
 def _queue_order(job: Job) -> tuple[float, float]:

@@ -135,6 +135,7 @@ class WorkerService(WorkerServicer):
         for resume in resumes:
             record = Record.from_wire(resume.record)
             job = Job(record, block_size, resume.leg, session, list(resume.lenders), resume.reserve, resume.history)
+            job.windows = tuple(self._hello.fingerprint.windows)
             session.jobs[job.leg] = job
             job.keys(0, job.trunk)  # Hashed here, so that the step loop need not.
             if job.record.grammar:

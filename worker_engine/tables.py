@@ -1,4 +1,4 @@
-"""A job's blocks: a table for each of its beams, which share what they can and copy on write.
+"""A job's blocks in one group of layers: a table for each of its beams, which share what they can and copy on write.
 
 The job has one pin on each block, however many tables list it. Tables that agree at an index agree before it too.
 """
@@ -8,20 +8,25 @@ from collections.abc import Iterable
 
 
 class Tables:
-    def __init__(self, blocks: Iterable[int] = ()) -> None:
-        self.rows = [array("i", blocks)]
+    def __init__(self, blocks: Iterable[int] = (), first: int = 0) -> None:
+        self.first = first
+        """The index of its first block. Those before have left the window, and are listed as 0."""
+        self.rows = [array("i", bytes(4 * first)) + array("i", blocks)]
         self.clones: list[tuple[int, int]] = []
         """Blocks to copy before the next write, each with its target."""
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def others(self) -> list[int]:
-        """The blocks that the first table lacks."""
-        return _only_in(self.rows[1:], self.rows[:1])
-
     def count_blocks(self) -> int:
-        return len(self.rows[0]) + len(self.others())
+        return len(self.rows[0]) - self.first + len(_only_in(self.rows[1:], self.rows[:1]))
+
+    def slide(self, first: int) -> list[int]:
+        """Returns the blocks that it no longer lists."""
+        passed: list[int] = []
+        for index in range(self.first, first):
+            passed += {row[index] for row in self.rows}
+            for row in self.rows:
+                row[index] = 0
+        self.first = max(self.first, first)
+        return passed
 
     def fork(self, parents: list[int]) -> list[int]:
         """Returns the blocks that only childless tables had."""

@@ -60,6 +60,7 @@ class ResponsesRequest(Body):
     tool_choice: str | Json = "auto"
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     text: TextOptions = TextOptions()
+    reasoning: Json = {}
 
     def as_chat(self) -> Json:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -73,6 +74,7 @@ class ResponsesRequest(Body):
             "tool_choice": choice if isinstance(choice, str) else {"type": choice.get("type"), "function": choice},
             "max_tokens": self.max_output_tokens,
             "response_format": self.text.format,
+            "reasoning_effort": self.reasoning.get("effort"),
         }
 
 

@@ -17,6 +17,7 @@ PAUSE_TICKS = 15
 LEAD_TICKS = 10
 """How much of the silence before a sound is kept."""
 SPEECH_POWER_SHARE = 1 / 50
+STEADY_POWER_RATIO = 2
 SLICE_TICKS = 4096
 
 
@@ -34,6 +35,10 @@ class Recording:
 
     def is_silent(self, ticks: range) -> bool:
         return bool(self._power[ticks.start : ticks.stop].max() < SILENCE)
+
+    def is_steady(self, ticks: range) -> bool:
+        power = self._smoothed[ticks.start : ticks.stop][PAUSE_TICKS:-PAUSE_TICKS]
+        return bool(len(power) and power.max() < STEADY_POWER_RATIO * power.min())
 
     def windows(self, longest: int) -> Iterator[range]:
         """Each starts just before a sound, and ends at the quietest moment of the latter half that it could have."""

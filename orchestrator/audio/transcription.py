@@ -24,6 +24,9 @@ WINDOWS_AT_ONCE = 8
 RETRY_TEMPERATURES = 0.2, 0.4, 0.6, 0.8, 1.0
 NO_SPEECH_ABOVE, UNSURE_BELOW = 0.6, -1.0
 """A window has no words if the model thinks so, and is also unsure of those that it wrote."""
+STEADY_NO_SPEECH_ABOVE = 0.2
+"""Less doubt is enough if the sound never swells or fades, as hiss and hum do not."""
+LONG_RECORDING_BEAMS = 5
 UNHEARD_TICKS = 50
 """So much speech after a window's last timestamp is listened to again."""
 SEAM_TICKS = 15
@@ -77,6 +80,10 @@ class Transcription:
         if request.wants_sequences and not self._fits_a_window:
             problem = f"n, token ids and logits are for one window of at most {speech.window_ticks * TICK_S:g} s"
             raise BadRequest(f"{problem}, and file has {recording.duration_s:.1f} s", param="file")
+        is_undecided = not request.temperature and "use_beam_search" not in request.model_fields_set
+        if is_undecided and not self._fits_a_window and capacity.pool >= LONG_RECORDING_BEAMS * capacity.max_seq_len:
+            # A window that is full of speech is where greedy decoding slips most.
+            self._request = request.model_copy(update={"use_beam_search": True, "best_of": LONG_RECORDING_BEAMS})
         self._timed = False
         self._open(range(1), "en", request.temperature)
 
@@ -143,7 +150,8 @@ class Transcription:
         best = self.sequences[0]
         logprob = sum(score.logprob for score in best.scores[-len(best.tokens) :]) / len(best.tokens)
         no_speech = math.exp(best.scores[0].top_logprobs[-1])
-        if no_speech > NO_SPEECH_ABOVE and logprob < UNSURE_BELOW:
+        is_hiss = no_speech > STEADY_NO_SPEECH_ABOVE and self._recording.is_steady(ticks)
+        if is_hiss or (no_speech > NO_SPEECH_ABOVE and logprob < UNSURE_BELOW):
             return [], None
         is_looping = best.finish_reason == "length" and not (request.max_tokens or request.wants_sequences)
         if is_looping and (hotter := [each for each in RETRY_TEMPERATURES if each > attempt.temperature]):

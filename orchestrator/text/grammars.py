@@ -14,6 +14,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from baton.errors import BadRequest
 from orchestrator.text import reasoning
+from orchestrator.text.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from orchestrator.text.reasoning import Thinking
 from orchestrator.text.template import Json
 from orchestrator.text.tool_calls import ToolFormat
@@ -98,6 +99,24 @@ class GrammarWriter:
         if form.only_at_start:
             return f"({at_once} | {self._terminal(f'/(?s:.*)/ & ~/{_escape(form.trigger)}(?s:.*)/')})"
         return f"({self._text_through(form.trigger)} {after_trigger} | {self._text_without(form.trigger)})"
+
+    def harmony(self, calls: Calls | None, body: str | None) -> str:
+        """Any reasoning, and then a call, which ends the answer, or else the final message."""
+        spell, text = self._literal, self._terminal("/(?s:.*)/")
+
+        def aside(channel: str) -> str:
+            return f"({spell(CHANNEL + channel + MESSAGE)} {text} {spell(f'{END}{START}assistant')})?"
+
+        def call(name: str, schema: Json) -> str:
+            channel, recipient = f"{CHANNEL}commentary", f" to=functions.{name}"
+            kind = f"({spell(f' {CONSTRAIN}json')} | {spell(' json')})?"
+            header = f"({spell(channel + recipient)} | {spell(recipient + channel)}) {kind}"
+            return f"{header} {spell(MESSAGE)} {self.json_schema(schema)}"
+
+        endings = [] if calls and calls.required else [f"{spell(f'{CHANNEL}final{MESSAGE}')} {body or text}"]
+        if calls:
+            endings.append(f"{aside('commentary')} ({' | '.join(call(*each) for each in calls.schemas.items())})")
+        return f"{aside('analysis')} ({' | '.join(endings)})"
 
     def _text_without(self, *markers: str) -> str:
         return self._terminal(f"/(?s:.*)/ & ~/(?s:.*)({'|'.join(map(_escape, markers))})(?s:.*)/")

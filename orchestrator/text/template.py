@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
 import jinja2
 from jinja2 import ext, meta, nodes, parser, sandbox
@@ -12,6 +12,16 @@ from baton.checkpoint import Checkpoint
 from baton.errors import BadRequest, ConfigError
 
 Json = dict[str, Any]
+
+
+class Template(Protocol):
+    source: str
+    takes_tools: bool
+    special_tokens: dict[str, str]
+
+    def render(
+        self, messages: list[Json], tools: list[Json] | None, options: Json, *, add_generation_prompt: bool
+    ) -> str: ...
 
 
 class ChatTemplate:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from baton.config.schema import ToolParser
 from orchestrator.text.markers import MarkerScanner
 from orchestrator.text.parts import Arguments, Call, Part, Text
-from orchestrator.text.template import ChatTemplate, Json
+from orchestrator.text.template import Json, Template
 
 NAME = r"[A-Za-z0-9_.:-]{1,128}"
 
@@ -43,7 +43,7 @@ MISTRAL = ToolFormat("[TOOL_CALLS]", '[{"name": "', '", "arguments": ', "}", ', 
 MISTRAL_ARGS = ToolFormat("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]", short_ids=True)
 
 
-def choose_format(asked: ToolParser, template: ChatTemplate) -> ToolFormat:
+def choose_format(asked: ToolParser, template: Template) -> ToolFormat:
     source = template.source if template.takes_tools else ""
     if asked == "mistral" or (asked == "auto" and "[TOOL_CALLS]" in source):
         return MISTRAL_ARGS if "[ARGS]" in source else MISTRAL

@@ -107,7 +107,7 @@ def test_cross_attention_blocks_are_computed_moved_and_held_once_whatever_the_wi
     forward, costs = engine.runner.forward, {}
 
     def watched(chunks):
-        tables = [each.blocks[:CROSS_BLOCKS] for chunk in chunks for each in chunk.stretches]
+        tables = [each.tables[0][:CROSS_BLOCKS] for chunk in chunks for each in chunk.stretches]
         steps.append((len(set().union(*tables)), engine._scheduler.pool.active))
         return forward(chunks)
 

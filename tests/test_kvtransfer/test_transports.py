@@ -3,51 +3,60 @@ import contextlib
 import pytest
 import torch
 
-from baton import worker_pb2 as pb
-from kvtransfer.memory import Range, TransferError, allocate, merge
+from kvtransfer.memory import Columns, Range, TransferError, allocate, merge
 from kvtransfer.transports import Transports
 
 CPU = torch.device("cpu")
-SIZE = 40 << 20
-RANGES = [Range(5, 1000, 20 << 20), Range(SIZE - 7, 0, 7), Range(0, SIZE - 1, 1)]
+BLOCKS, ROWS, PITCH = 80, 512, 1024
+RANGES = [Range(5, 10, 40), Range(BLOCKS - 7, 0, 7), Range(0, BLOCKS - 1, 1)]
+WHOLE = Columns(ROWS, PITCH, 0, PITCH)
 
 
 @contextlib.contextmanager
-def loan_of(memory, ranges):
+def loan_of(memory, columns):
     lender = Transports("127.0.0.1", "token", tcp_only=False)
-    with contextlib.closing(lender.port), lender.port.offer(memory, ranges) as ticket:
-        yield pb.Loan(endpoint=lender.endpoint(memory), ticket=ticket)
+    with contextlib.closing(lender.port), lender.port.offer(columns.of(memory.bytes), RANGES) as ticket:
+        yield lender.endpoint(memory), ticket
 
 
-def pull(loan, memory, ranges, token="token", tcp_only=True):
+def pull(endpoint, ticket, columns, target, token="token", tcp_only=True):
     borrower = Transports("127.0.0.1", token, tcp_only=tcp_only)
     with contextlib.closing(borrower.port):
-        return borrower.pull("127.0.0.1", loan, memory, ranges)
+        return borrower.pull("127.0.0.1", endpoint, ticket, columns, target, RANGES)
 
 
 @pytest.mark.parametrize("case", ["same host", "forced", "other host", "unmappable"])
-def test_exactly_the_ranges_arrive(case):
-    source, target, expected = allocate(SIZE, CPU), allocate(SIZE, CPU), torch.zeros(SIZE, dtype=torch.uint8)
-    source.bytes.random_(1, 256)
+@pytest.mark.parametrize(
+    ("taken", "placed"),
+    [
+        (WHOLE, WHOLE),
+        (Columns(ROWS, PITCH, 24, 100), Columns(ROWS, 100, 0, 100)),
+        (WHOLE, Columns(ROWS, 1100, 70, PITCH)),
+    ],
+)
+def test_exactly_the_ranges_arrive(case, taken, placed):
+    source, target = (allocate(BLOCKS * ROWS * each.pitch, CPU) for each in (taken, placed))
+    source.bytes.view(torch.int64).random_()
+    expected = torch.zeros(BLOCKS, ROWS, placed.pitch, dtype=torch.uint8)
     for start, to, size in RANGES:
-        expected[to : to + size] = source.bytes[start : start + size]
-    with loan_of(source, RANGES) as loan:
+        blocks = source.bytes.view(BLOCKS, ROWS, -1)[start : start + size]
+        expected[to : to + size].narrow(2, *placed[2:]).copy_(blocks.narrow(2, *taken[2:]))
+    with loan_of(source, taken) as (endpoint, ticket):
         if case == "other host":
-            loan.endpoint.pid_space = "elsewhere"
+            endpoint.pid_space = "elsewhere"
         if case == "unmappable":
-            loan.endpoint.segment = "gone"
-        transport = pull(loan, target, RANGES, tcp_only=case == "forced")
+            endpoint.segment = "gone"
+        transport = pull(endpoint, ticket, taken, placed.of(target.bytes), tcp_only=case == "forced")
     assert transport == ("shared_memory" if case == "same host" else "tcp")
-    assert torch.equal(target.bytes, expected)
+    assert torch.equal(target.bytes, expected.flatten())
 
 
-@pytest.mark.parametrize(("token", "ticket"), [("wrong", None), ("token", bytes(16))])
-def test_the_tcp_port_needs_the_token_and_a_live_ticket(token, ticket):
-    source, target, ranges = allocate(64, CPU), allocate(64, CPU), [Range(0, 0, 64)]
+@pytest.mark.parametrize(("token", "wrong_ticket"), [("wrong", None), ("token", bytes(16))])
+def test_the_tcp_port_needs_the_token_and_a_live_ticket(token, wrong_ticket):
+    source, target, columns = allocate(BLOCKS, CPU), allocate(BLOCKS, CPU), Columns(1, 1, 0, 1)
     source.bytes.fill_(1)
-    with loan_of(source, ranges) as loan, pytest.raises(TransferError):
-        loan.ticket = ticket or loan.ticket
-        pull(loan, target, ranges, token)
+    with loan_of(source, columns) as (endpoint, ticket), pytest.raises(TransferError):
+        pull(endpoint, wrong_ticket or ticket, columns, columns.of(target.bytes), token)
     assert not target.bytes.any()
 
 

@@ -8,10 +8,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tests.test_worker_engine.forward import CPU, PLAIN, load, sizes_of
+from tests.test_worker_engine.forward import CPU, GPT_OSS, PLAIN, load, sizes_of
 from worker_engine.batch import Stretch
 from worker_engine.ops.cuda.ops import CudaOps
-from worker_engine.ops.step import Sight, Step
+from worker_engine.ops.step import Step
 
 SHARED_MEMORY_BYTES = 227 << 10
 
@@ -27,17 +27,24 @@ def compile_instead(kernel, *args, grid, warmup, num_warps=4, **constants):
     print(kernel.__name__)
 
 
+def hear(ops):
+    width = 12 * ops.spec.head_dim
+    attend = ops.compile(lambda step: ops.attend(ops.store(ops.features(width, step), 0, step), 0, step, causal=False))
+    attend(Step.whole(torch.zeros(2, width), 16))
+
+
 if __name__ == "__main__":
     triton.JITFunction.run = compile_instead
-    for dtype, head_dim in ((torch.bfloat16, 128), (torch.float32, 64)):
-        ops = CudaOps(replace(PLAIN, layers=1, heads=8, head_dim=head_dim, qk_norm=True), sizes_of(dtype), CPU)
+    wide = replace(PLAIN, layers=1, heads=8, head_dim=128, qk_norm=True)
+    for spec, sizes in (
+        (wide, sizes_of(torch.bfloat16)),
+        (replace(wide, head_dim=64, stored_as="int8"), sizes_of()),
+        (replace(wide, stored_as="fp8"), sizes_of(torch.bfloat16, kv_dtype=torch.float8_e4m3fn)),
+        (replace(GPT_OSS, layers=1, head_dim=64), sizes_of(torch.bfloat16)),
+    ):
+        ops = CudaOps(spec, sizes, CPU)
         forward = ops.compile(load(ops))
-        for count in (1, 16):
-            forward(Step.of([Stretch([0] * count, 0, [0], 1)], 16))
-        sight = Sight.of([(2, 20, [0, 1])])
-        hear = ops.compile(
-            lambda step, ops=ops: ops.attend(
-                ops.store(ops.features(12 * ops.spec.head_dim, step), 0, step), 0, step, causal=False
-            )
-        )
-        hear(Step.of([Stretch([-1, -2], 0, [0], 0)], 16)._replace(across=sight, features=torch.zeros(2, 12 * head_dim)))
+        for count in (1, 17):
+            forward(Step.of([Stretch([0] * count, 0, [[0, 1]], 1)], 16))
+        if spec is wide:
+            hear(ops)

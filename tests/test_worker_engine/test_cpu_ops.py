@@ -7,7 +7,20 @@ import pytest
 import torch
 
 from tests.cluster import ProcessCluster
-from tests.test_worker_engine.forward import NARROW, PLAIN, RAGGED, load, logits_of, reference, sequences_of, sizes_of
+from tests.test_worker_engine.forward import (
+    FP8,
+    GPT_OSS,
+    INT8,
+    NARROW,
+    PLAIN,
+    RAGGED,
+    SLIDING,
+    load,
+    logits_of,
+    reference,
+    sequences_of,
+    sizes_of,
+)
 from worker_engine.ops.cpu.ops import CpuOps
 
 SEQUENCES = sequences_of(1, 16, 33, 150)
@@ -18,6 +31,11 @@ CASES = [
     (PLAIN, sizes_of(torch.bfloat16, 64), 1e-2),
     (RAGGED, sizes_of(torch.bfloat16, 5), 1e-2),
     (RAGGED, sizes_of(torch.float16), 2e-3),
+    (SLIDING, sizes_of(block_size=24), 2e-5),
+    (SLIDING, sizes_of(block_size=5), 2e-5),
+    (GPT_OSS, sizes_of(), 2e-5),
+    (INT8, sizes_of(), 2e-5),
+    (FP8, sizes_of(kv_dtype=torch.float8_e4m3fn), 2e-2),
 ]
 
 

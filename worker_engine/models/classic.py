@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple
 
 import torch
 
-from worker_engine.models.weights import Reader
+from worker_engine.models.reader import Reader
 from worker_engine.ops.interface import Activation, Matrix, Ops, Rows
 from worker_engine.ops.step import Step
 

@@ -11,7 +11,7 @@ from baton import worker_pb2 as pb
 from worker_engine.batch import Chunk
 from worker_engine.job import Job
 from worker_engine.models.decoder import Decoder
-from worker_engine.models.weights import Reader
+from worker_engine.models.reader import Reader
 from worker_engine.ops.interface import Ops
 from worker_engine.ops.step import Step
 
@@ -25,6 +25,9 @@ class Model(ABC):
     @abstractmethod
     def compile(self) -> None: ...
 
+    def rehearse_encoder(self) -> None:  # noqa: B027
+        """Runs it, if there is one, for what it takes of the device's memory."""
+
     @abstractmethod
     def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
         """Writes the chunks' KV into the pool, and returns logits: `[picked rows, vocab]`."""
@@ -33,7 +36,7 @@ class Model(ABC):
 class TextModel(Model):
     def __init__(self, weights: Reader, ops: Ops[Any, Any], prefix: str = "model") -> None:
         self._ops = ops
-        self._decoder = Decoder(ops.spec, weights, ops, prefix)
+        self._decoder = Decoder(ops.spec, weights, ops, prefix=prefix)
 
     def compile(self) -> None:
         self._decode = self._ops.compile_decoder(self._decoder)
@@ -42,9 +45,11 @@ class TextModel(Model):
         return self._decode(Step.of([each for chunk in chunks for each in chunk.stretches], self._ops.sizes.block_size))
 
 
-def encoded(job: Job, medium: pb.Medium, start: int, stop: int, encode: Callable[[Job, pb.Medium], Tensor]) -> Tensor:
+def encoded(job: Job, medium: pb.Medium, start: int, stop: int, encode: Callable[[bytes, int], Tensor]) -> Tensor:
     """The encoder's outputs for the job's positions from `start` to `stop`. It runs once, however they are chunked."""
-    states = job.encoded[1] if job.encoded and job.encoded[0] == medium else encode(job, medium).clone()
+    kept, states = job.encoded or (None, None)
+    if kept != medium or states is None:
+        states = encode(job.files[medium.digest], medium.part).clone()
     job.encoded = (medium, states) if stop < medium.stop else None
     return states[max(0, start - medium.start) : stop - medium.start]
 

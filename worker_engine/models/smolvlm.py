@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton import worker_pb2 as pb
 from baton.pictures import Tiling
 from worker_engine.batch import Chunk
-from worker_engine.job import Job
 from worker_engine.models.classic import Dialect, Encoder, Layer, Parts
 from worker_engine.models.model import TextModel, encoded, run_whole
-from worker_engine.models.weights import Reader, within
+from worker_engine.models.reader import Reader
 from worker_engine.ops.interface import Ops
 from worker_engine.ops.step import Step
 
@@ -25,7 +23,7 @@ TILED_PICTURES = 8
 class SmolVlm(TextModel):
     def __init__(self, tiling: Tiling, weights: Reader, ops: Ops[Any, Any], encoder_ops: Ops[Any, Any]) -> None:
         super().__init__(weights, ops, "model.text_model")
-        self._viewer = Viewer(tiling, within(weights, "model"), encoder_ops, ops.spec.hidden_size)
+        self._viewer = Viewer(tiling, weights.within("model"), encoder_ops, ops.spec.hidden_size)
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
         features: list[Tensor] = []
@@ -41,28 +39,33 @@ class SmolVlm(TextModel):
         step = Step.of(stretches, self._ops.sizes.block_size)
         return self._decode(step._replace(features=torch.cat(features)) if features else step)
 
+    def rehearse_encoder(self) -> None:
+        self._viewer.see(torch.zeros(side := self._viewer.tiling.tile_pixels, side, 3))
+
 
 class Viewer:
     """From a tile of a picture to the embeddings of its tokens."""
 
     def __init__(self, tiling: Tiling, read: Reader, ops: Ops[Any, Any], text_size: int) -> None:
-        spec, vision, patch = ops.spec, within(read, "vision_model"), tiling.patch_pixels
+        spec, vision, patch = ops.spec, read.within("vision_model"), tiling.patch_pixels
         parts, merged_size = Parts(vision, ops, SIGLIP), spec.hidden_size * tiling.merged_patches**2
         encoder = Encoder(
             *(parts.linear("embeddings.patch_embedding", spec.hidden_size, 3, patch, patch), 3 * patch**2, None),
             vision("embeddings.position_embedding.weight", spec.max_seq_len, spec.hidden_size),
-            [Layer(Parts(within(vision, f"encoder.layers.{index}"), ops, SIGLIP)) for index in range(spec.layers)],
+            [Layer(Parts(vision.within(f"encoder.layers.{index}"), ops, SIGLIP)) for index in range(spec.layers)],
             parts.norm("post_layernorm"),
         )
         projection = ops.matrix(read("connector.modality_projection.proj.weight", text_size, merged_size))
-        self._tiling = tiling
+        self.tiling = tiling
         self._tiles = functools.lru_cache(TILED_PICTURES)(tiling.cut)
         self._encode = run_whole(ops, encoder)
         self._project = run_whole(ops, lambda step: ops.linear(ops.features(merged_size, step), projection))
 
-    def __call__(self, job: Job, medium: pb.Medium) -> Tensor:
-        tiling = self._tiling
-        pixels = torch.from_numpy(tiling.normalize(self._tiles(job.files[medium.digest])[medium.part]))
+    def __call__(self, file: bytes, part: int) -> Tensor:
+        return self.see(torch.from_numpy(self.tiling.normalize(self._tiles(file)[part])))
+
+    def see(self, pixels: Tensor) -> Tensor:
+        tiling = self.tiling
         states = self._encode(_squares(pixels, tiling.patch_pixels).permute(0, 3, 1, 2).flatten(1))
         grid = states.unflatten(0, (-1, tiling.tile_pixels // tiling.patch_pixels))
         return self._project(_squares(grid, tiling.merged_patches).flatten(1).clone())

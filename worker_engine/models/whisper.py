@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton import worker_pb2 as pb
 from worker_engine.batch import Chunk, Stretch
-from worker_engine.job import Job
 from worker_engine.models.classic import Dialect, Encoder, Layer, Parts
+from worker_engine.models.families import Json
 from worker_engine.models.mel import LogMel
 from worker_engine.models.model import Model, encoded, run_whole
-from worker_engine.models.spec import Json
-from worker_engine.models.weights import Reader, within
+from worker_engine.models.reader import Reader
 from worker_engine.ops.interface import Matrix, Ops, Rows
 from worker_engine.ops.step import Sight, Step
 
@@ -32,8 +30,8 @@ class Whisper(Model):
         self._ops = ops
         self._source_blocks = -(-ops.spec.source_len // ops.sizes.block_size)
         self.source_tokens = self._source_blocks * ops.sizes.block_size
-        self._listener = Listener(config["num_mel_bins"], within(weights, "model.encoder"), encoder_ops)
-        self._decoder = Decoder(config["max_target_positions"], within(weights, "model.decoder"), ops)
+        self._listener = Listener(config["num_mel_bins"], weights.within("model.encoder"), encoder_ops)
+        self._decoder = Decoder(config["max_target_positions"], weights.within("model.decoder"), ops)
 
     def compile(self) -> None:
         self._store_source = self._ops.compile(self._decoder.store_source)
@@ -41,26 +39,32 @@ class Whisper(Model):
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
         block_size, source_len = self._ops.sizes.block_size, self._ops.spec.source_len
-        stretches, groups = [], []
+        stretches, runs = [], []
         for chunk in chunks:
             if chunk.start < source_len:
                 self._hear(chunk)
             if (rows := chunk.stop - (first := max(chunk.start, self.source_tokens))) > 0:
                 stretches += [
                     Stretch(
-                        each.tokens[-rows:], first - self.source_tokens, each.blocks[self._source_blocks :], each.picks
+                        each.tokens[-rows:],
+                        first - self.source_tokens,
+                        [each.tables[0][self._source_blocks :]],
+                        each.picks,
                     )
                     for each in chunk.stretches
                 ]
                 # All of a job's beams read its cross-attention blocks together.
-                groups.append((rows * (1 + len(chunk.beams)), source_len, chunk.blocks[: self._source_blocks]))
+                runs.append((rows * (1 + len(chunk.beams)), source_len, chunk.tables[0][: self._source_blocks]))
         if not stretches:
             return torch.empty(0, self._ops.spec.vocab_size)
-        return self._decode(Step.of(stretches, block_size)._replace(across=Sight.of(groups)))
+        return self._decode(Step.of(stretches, block_size)._replace(across=Sight.of(runs)))
+
+    def rehearse_encoder(self) -> None:
+        self._listener(b"", 0)
 
     def _hear(self, chunk: Chunk) -> None:
         states = encoded(chunk.job, chunk.job.record.media[0], chunk.start, chunk.stop, self._listener)
-        stretch = Stretch([-1 - row for row in range(len(states))], chunk.start, chunk.blocks, 0)
+        stretch = Stretch([-1 - row for row in range(len(states))], chunk.start, chunk.tables, 0)
         self._store_source(Step.of([stretch], self._ops.sizes.block_size)._replace(features=states))
 
 
@@ -73,15 +77,15 @@ class Listener:
         encoder = Encoder(
             *(parts.linear("conv2", hidden, hidden, WINDOW), hidden * WINDOW, "gelu"),
             read("embed_positions.weight", spec.max_seq_len, hidden),
-            [Layer(Parts(within(read, f"layers.{index}"), ops, WHISPER)) for index in range(spec.layers)],
+            [Layer(Parts(read.within(f"layers.{index}"), ops, WHISPER)) for index in range(spec.layers)],
             parts.norm("layer_norm"),
         )
         self._log_mel = LogMel(mel_bins, 2 * spec.max_seq_len, ops.device)
         self._convolve = run_whole(ops, lambda step: ops.linear(ops.features(mel_bins * WINDOW, step), first, "gelu"))
         self._encode = run_whole(ops, encoder)
 
-    def __call__(self, job: Job, medium: pb.Medium) -> Tensor:
-        halves = _windows(self._log_mel(job.files[medium.digest]), stride=1).chunk(2)  # The ops take half as many rows.
+    def __call__(self, sound: bytes, part: int) -> Tensor:
+        halves = _windows(self._log_mel(sound), stride=1).chunk(2)  # The ops take half as many rows.
         return self._encode(_windows(torch.cat([self._convolve(half).clone() for half in halves]), stride=2))
 
 
@@ -97,7 +101,7 @@ class Decoder(Generic[Rows, Matrix]):
         self.embedding = ops.matrix(read("embed_tokens.weight", spec.vocab_size, spec.hidden_size))
         self.positions = ops.constant(read("embed_positions.weight", positions, spec.hidden_size))
         self.layers = [
-            DecoderLayer(Parts(within(read, f"layers.{index}"), ops, WHISPER), index) for index in range(spec.layers)
+            DecoderLayer(Parts(read.within(f"layers.{index}"), ops, WHISPER), index) for index in range(spec.layers)
         ]
         self.norm = Parts(read, ops, WHISPER).norm("layer_norm")
 

@@ -1,18 +1,21 @@
 """What a device must do to run a model. Each device chooses its own form for activations, matrices and KV."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
-from kvtransfer.memory import Memory
 from worker_engine.models.spec import DecoderSpec
+from worker_engine.ops.quantized import Weight
 from worker_engine.ops.step import Step
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
+GATE_SHARPNESS = 1.702
+"""In gpt-oss's activation."""
+
 Activation = Literal["gelu", "gelu_tanh"]
 
 
@@ -43,17 +46,22 @@ class Sizes:
 
 
 class Ops(ABC, Generic[Rows, Matrix]):
-    """Used in this order: prepare the weights and `allocate_pool`, then `compile` programs."""
+    """Used in this order: prepare the weights and `use_pool`, then `compile` programs."""
 
     device: torch.device
     kv_layout: str
-    """Names the order of bytes in a block. A block is contiguous, and holds every layer."""
+    """Names the order of bytes in a block. A block is contiguous, and holds every layer of a group."""
+    block_rows: int
+    """A block is so many rows, each with `head_bytes` for every KV head in turn."""
+    head_bytes: int
     free_tokens = 0
     """A step of up to this many tokens takes little longer than a step of one."""
 
     def __init__(self, spec: DecoderSpec, sizes: Sizes) -> None:
         self.spec = spec
         self.sizes = sizes
+        self.sum_over_ranks: Callable[[torch.Tensor], None] | None = None
+        """Under tensor parallelism: replaces a tensor by the sum of every rank's."""
 
     @property
     def step_tokens(self) -> int:
@@ -61,11 +69,12 @@ class Ops(ABC, Generic[Rows, Matrix]):
         return self.sizes.max_num_tokens
 
     @property
-    @abstractmethod
-    def block_bytes(self) -> int: ...
+    def block_bytes(self) -> int:
+        return self.block_rows * self.spec.kv_heads * self.head_bytes
 
     @abstractmethod
-    def allocate_pool(self, blocks: int) -> Memory: ...
+    def use_pool(self, pool: torch.Tensor) -> None:
+        """`pool` is the bytes of whole blocks."""
 
     @abstractmethod
     def compile(self, program: Callable[[Step], Rows]) -> Callable[[Step], torch.Tensor]:
@@ -90,11 +99,15 @@ class Ops(ABC, Generic[Rows, Matrix]):
         """A small tensor, kept in float32."""
 
     @abstractmethod
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """`weight` is `[outputs, inputs]`."""
 
     @abstractmethod
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix: ...
+    def gated_matrix(self, gate: Weight, up: Weight, biases: Sequence[torch.Tensor] = ()) -> Matrix: ...
+
+    @abstractmethod
+    def stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
+        """One for each expert, all alike in shape and format. Each is prepared only as it is asked for."""
 
     @abstractmethod
     def embed(self, table: Matrix, step: Step) -> Rows:
@@ -123,7 +136,7 @@ class Ops(ABC, Generic[Rows, Matrix]):
     def linear(self, x: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows: ...
 
     @abstractmethod
-    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+    def add_linear(self, residual: Rows | None, x: Rows, matrix: Matrix) -> Rows:
         """`residual + linear(x)`. May overwrite `residual`."""
 
     @abstractmethod
@@ -131,9 +144,23 @@ class Ops(ABC, Generic[Rows, Matrix]):
         """`silu(gate(x)) * up(x)`."""
 
     @abstractmethod
+    def add_experts(self, residual: Rows | None, x: Rows, scores: Rows, gate_up: Matrix, down: Matrix) -> Rows:
+        """Adds the MLPs of each row's best-scoring experts, weighted by a softmax. May overwrite `residual`."""
+
+    @abstractmethod
+    def sum_ranks(self, x: Rows) -> Rows:
+        """The sum of every rank's. May overwrite `x`."""
+
+    @abstractmethod
     def store(self, qkv: Rows, layer: int, step: Step, rotary: Rotary | None = None) -> Rows:
         """Rotates queries and keys, stores keys and values, and returns any queries. May overwrite `qkv`."""
 
     @abstractmethod
-    def attend(self, queries: Rows, layer: int, step: Step, *, causal: bool = True) -> Rows:
-        """Attention over `step.behind`, or else `step.across`. Never lets an unwritten slot reach the result."""
+    def attend(
+        self, queries: Rows, layer: int, step: Step, *, causal: bool = True, sinks: torch.Tensor | None = None
+    ) -> Rows:
+        """Attention over `step.behind`, within the layer's window, or else over `step.across`.
+
+        A head's sink is the score of one more key, whose value is zero. No slot that is unwritten, or in a block
+        before the window, ever reaches the result.
+        """

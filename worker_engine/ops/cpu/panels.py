@@ -28,32 +28,52 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def to_panels(weight: torch.Tensor, dtype: torch.dtype, multiple: int) -> torch.Tensor:
+def to_panels(weight: torch.Tensor, multiple: int) -> torch.Tensor:
     """`[outputs, depth]` as `[panels, depth, 2, 8]` (or `8, 2`), with outputs padded to a `multiple` by zeros."""
-    outputs, depth = weight.shape
-    padded = torch.nn.functional.pad(weight.to(dtype), (0, 0, 0, -outputs % multiple)).view(-1, 2, LANES // 2, depth)
-    return padded.permute(0, 3, 2, 1) if dtype == torch.bfloat16 else padded.permute(0, 3, 1, 2)
+    if spare := -len(weight) % multiple:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, spare))
+    halves = weight.unflatten(0, (-1, 2, LANES // 2))
+    return halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
 
 
 @kernel
 def multiply(
-    x: Pointer, x_stride: int, rows: int, depth: int, panels: Pair, upcoming: Pair, ys: Pair, y_stride: int, add: bool
+    x: Pointer,
+    x_stride: int,
+    rows: int,
+    depth: int,
+    panels: Pair,
+    upcoming: Pair,
+    ys: Pair,
+    y_stride: int,
+    add: bool,
+    scales: Pointer | None,
 ) -> None:
-    """`y = x @ panel`, or `y += x @ panel`, for a pair of panels. The `upcoming` pair is prefetched meanwhile."""
+    """`y = x @ panel * scale`, or `y += ...`, for a pair of panels. The `upcoming` pair is prefetched meanwhile."""
     for row in range(0, rows, TILE_ROWS):
         height, tile_ys = min(rows - row, TILE_ROWS), (ys[0] + row * y_stride, ys[1] + row * y_stride)
-        _tile(x + row * x_stride, x_stride, height, depth, panels, upcoming, tile_ys, y_stride, add)
+        _tile(x + row * x_stride, x_stride, height, depth, panels, upcoming, tile_ys, y_stride, add, scales)
 
 
 @intrinsic
 def _tile(
-    _: Any, x: Any, x_stride: Any, rows: Any, depth: Any, panels: Any, upcoming: Any, ys: Any, y_stride: Any, add: Any
+    _: Any,
+    x: Any,
+    x_stride: Any,
+    rows: Any,
+    depth: Any,
+    panels: Any,
+    upcoming: Any,
+    ys: Any,
+    y_stride: Any,
+    add: Any,
+    scales: Any,
 ) -> Any:
     """`multiply` for up to `TILE_ROWS` rows. Emits a loop for each height, whose sums never leave the registers."""
-    element = panels.dtype.dtype
+    element, is_scaled = panels.dtype.dtype, scales != types.none
 
     def emit(b: ir.IRBuilder, *args: ir.Value) -> None:
-        x, x_stride, rows, depth, panels, upcoming, ys, y_stride, add = args
+        x, x_stride, rows, depth, panels, upcoming, ys, y_stride, add, scales = args
 
         def emit_pass(height: int, sides: tuple[int, ...]) -> None:
             zeros = FLOATS([0.0] * LANES)
@@ -63,12 +83,14 @@ def _tile(
                 for side in sides:
                     at = [b.mul(loop.index, I64(LANES))]
                     vectors.emit_prefetch(b, b.gep(b.extract_value(upcoming, side), at))
-                    weights[side] = vectors.emit_load(b, b.gep(b.extract_value(panels, side), at), element)
+                    weights[side] = vectors.emit_load(b, b.gep(b.extract_value(panels, side), at), element, side)
                 for row in range(height):
                     value = vectors.emit_spread(b, b.load(b.gep(x, [b.add(b.mul(x_stride, I64(row)), loop.index)])))
                     for side in sides:
                         b.store(vectors.emit_fma(b, value, weights[side], b.load(sums[row, side])), sums[row, side])
             targets = {(row, side): b.gep(b.extract_value(ys, side), [b.mul(y_stride, I64(row))]) for row, side in sums}
+            for (_, side), cell in sums.items() if is_scaled else ():
+                b.store(b.fmul(b.load(cell), vectors.emit_load(b, b.gep(scales, [I64(side * LANES)]))), cell)
             with b.if_then(add):
                 for place, target in targets.items():
                     b.store(b.fadd(vectors.emit_load(b, target), b.load(sums[place])), sums[place])
@@ -82,4 +104,4 @@ def _tile(
                     emit_pass(height, sides)
 
     size = types.int64
-    return vectors.emits(types.void(x, size, size, size, panels, upcoming, ys, size, types.boolean), emit)
+    return vectors.emits(types.void(x, size, size, size, panels, upcoming, ys, size, types.boolean, scales), emit)

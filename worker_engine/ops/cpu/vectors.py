@@ -3,9 +3,9 @@
 LLVM maps a vector onto the host's registers: one with AVX-512, two with AVX2, four with NEON. The arithmetic of
 each lane is the same on all of them.
 
-Numba has no 16-bit floats, so a pointer's element type stands for the format: `uint16` is bfloat16 and `int16` is
-float16. Sixteen bfloat16 values are stored as eight words, with value `i` below value `i + 8`, so that a shift and
-a mask widen them.
+Numba has no floats under 32 bits, so a pointer's element type stands for the format. Sixteen bfloat16 values are stored
+as eight words, with value `i` below value `i + 8`, so that a shift and a mask widen them. A byte of 4-bit floats has
+one for each panel of a pair.
 """
 
 import math
@@ -21,9 +21,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOATS = ir.VectorType(F32, LANES)
-BFLOAT16, FLOAT16 = types.uint16, types.int16
+BFLOAT16, FLOAT16, INT8, FLOAT8, FLOAT4 = types.uint16, types.int16, types.int8, types.uint8, types.boolean
 
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
@@ -67,10 +67,22 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
     return call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
 
-def emit_load(builder: ir.IRBuilder, address: ir.Value, element: types.Type = types.float32) -> ir.Value:
+def emit_load(builder: ir.IRBuilder, address: ir.Value, element: types.Type = types.float32, side: int = 0) -> ir.Value:
     def read(kind: ir.Type) -> ir.Value:
-        return builder.load(builder.bitcast(address, kind.as_pointer()), align=2, typ=kind)
+        return builder.load(builder.bitcast(address, kind.as_pointer()), align=1, typ=kind)
 
+    if element == INT8:
+        return builder.sitofp(read(ir.VectorType(I8, LANES)), FLOATS)
+    if element in (FLOAT8, FLOAT4):  # With its bits moved to their places in a float16, it is only too small.
+        shorts = ir.VectorType(I16, LANES)
+        codes = builder.sext(read(ir.VectorType(I8, LANES)), shorts)
+        if element == FLOAT8:
+            bits, gain = builder.and_(builder.shl(codes, shorts([7] * LANES)), shorts([0xBF80] * LANES)), 2.0**8
+        else:
+            on_top = builder.shl(codes, shorts([8 if side else 12] * LANES))
+            bits, gain = builder.and_(builder.ashr(on_top, shorts([3] * LANES)), shorts([0x8E00] * LANES)), 2.0**14
+        small = builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        return builder.fmul(small, FLOATS([gain] * LANES))
     if element == FLOAT16:
         return builder.fpext(read(ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     if element == BFLOAT16:
@@ -96,8 +108,13 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 @intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
     """A pointer to elements of the same type as `like`."""
-    element = F32 if like == types.float32 else ir.IntType(like.bitwidth)
+    element = F32 if like == types.float32 else I8 if like == FLOAT4 else ir.IntType(like.bitwidth)
     return emits(types.CPointer(like)(types.int64, like), lambda b, at, _: b.inttoptr(at, element.as_pointer()))
+
+
+@kernel
+def integers(address: int) -> Pointer:
+    return pointer(address, np.int32(0))
 
 
 @kernel
@@ -137,6 +154,8 @@ def store_lane(_: Any, target: Any, index: Any, value: Any) -> Any:
     def emit(b: ir.IRBuilder, address: ir.Value, index: ir.Value, value: ir.Value) -> None:
         if target.dtype == FLOAT16:
             value = b.bitcast(b.fptrunc(value, ir.HalfType()), I16)
+        elif target.dtype == FLOAT8:
+            value = _emit_float8(b, value)
         elif target.dtype == BFLOAT16:
             bits = b.bitcast(value, I32)
             to_even = b.add(b.and_(b.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
@@ -145,6 +164,17 @@ def store_lane(_: Any, target: Any, index: Any, value: Any) -> Any:
         b.store(value, b.gep(address, [index]))
 
     return emits(types.void(target, types.int64, types.float32), emit)
+
+
+def _emit_float8(b: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """To the nearest, ties to even, and at most 448."""
+    size = call(b, "llvm.minnum.f32", F32, call(b, "llvm.fabs.f32", F32, value), F32(448))
+    bits = b.bitcast(size, I32)
+    to_even = b.add(b.and_(b.lshr(bits, I32(20)), I32(1)), I32(0x7FFFF))
+    normal = b.sub(b.lshr(b.add(bits, to_even), I32(20)), I32(120 << 3))
+    subnormal = b.bitcast(b.fadd(size, F32(2.0**14)), I32)  # The sum's last bit is worth 2**-9.
+    code = b.select(b.fcmp_ordered("<", size, F32(2.0**-6)), subnormal, normal)
+    return b.trunc(b.or_(code, b.and_(b.lshr(b.bitcast(value, I32), I32(24)), I32(0x80))), I8)
 
 
 # Arithmetic. A scalar operand is spread over the lanes.

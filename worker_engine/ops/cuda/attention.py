@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import triton
@@ -19,16 +19,24 @@ log = logging.getLogger(__name__)
 
 PROGRAMS_TO_FILL_A_GPU = 512
 MAX_SPLITS = 16
+NO_WINDOW = 2**30
+
+
+class Reach(NamedTuple):
+    causal: bool
+    window: int
+    """0 is none."""
+    sinks: Tensor | None
 
 
 class Attention(Protocol):
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, causal: bool) -> Tensor:
+    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, reach: Reach) -> Tensor:
         """`queries` and the result are `[rows, heads, head_dim]`."""
 
 
 def choose_attention(spec: DecoderSpec, sizes: Sizes, device: torch.device) -> Attention:
     fits = sizes.kv_dtype == sizes.dtype != torch.float32 and sizes.block_size % 16 == 0 and spec.head_dim in (64, 128)
-    if not fits or device.type != "cuda":
+    if not fits or spec.sinks or device.type != "cuda":
         return triton_attention
     try:
         from vllm import vllm_flash_attn
@@ -48,38 +56,40 @@ def flash_attention(
     keys: Tensor,
     values: Tensor,
     sight: Sight,
-    causal: bool,
+    reach: Reach,
 ) -> Tensor:
     return varlen(
         q=queries,
         k=keys,
         v=values,
         cu_seqlens_q=sight.row_starts,
-        max_seqlen_q=_largest_group(queries, sight),
+        max_seqlen_q=_longest_run(queries, sight),
         seqused_k=sight.lengths,
         max_seqlen_k=sight.tables.shape[1] * keys.shape[1],
         block_table=sight.tables,
-        causal=causal,
+        causal=reach.causal,
+        window_size=[reach.window - 1, 0] if reach.window else None,
         fa_version=version,
     )
 
 
-def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, causal: bool) -> Tensor:
+def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight, reach: Reach) -> Tensor:
     (rows, heads, dim), (_, block_size, kv_heads, _) = queries.shape, keys.shape
-    chunks, padded = len(sight.lengths), max(16, triton.next_power_of_2(dim))
-    decoding = rows == chunks
+    runs, padded = len(sight.lengths), max(16, triton.next_power_of_2(dim))
+    decoding = rows == runs
     tile = 16 if decoding or queries.dtype == torch.float32 else 64
-    wanted = PROGRAMS_TO_FILL_A_GPU // (chunks * kv_heads) if decoding else 1
+    wanted = PROGRAMS_TO_FILL_A_GPU // (runs * kv_heads) if decoding else 1
     splits = min(MAX_SPLITS, triton.next_power_of_2(max(1, wanted)))
 
     y = parts = log_sums = queries.new_empty(queries.shape)
     if splits > 1:
         parts = queries.new_empty((rows, heads, splits, dim), dtype=torch.float32)
         log_sums = queries.new_empty((rows, heads, splits), dtype=torch.float32)
-    tiles = triton.cdiv(_largest_group(queries, sight) * heads // kv_heads, tile)
-    attention_kernels.attend[tiles * splits, kv_heads, chunks](
-        *(queries, keys, values, parts, log_sums, sight.row_starts, sight.lengths, sight.tables),
+    tiles = triton.cdiv(_longest_run(queries, sight) * heads // kv_heads, tile)
+    attention_kernels.attend[tiles * splits, kv_heads, runs](
+        *(queries, keys, values, parts, log_sums, sight.row_starts, sight.lengths, sight.tables, reach.sinks),
         *(queries.stride(0), sight.tables.stride(0), keys.stride(0), math.log2(math.e) / math.sqrt(dim), splits),
+        reach.window or NO_WINDOW,
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -87,7 +97,7 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight
         BLOCK_SIZE=block_size,
         ROWS=tile,
         KEYS=32 if queries.dtype == torch.float32 else 64,
-        CAUSAL=causal,
+        CAUSAL=reach.causal,
         SPLIT=splits > 1,
         INTERPRETED=triton.knobs.runtime.interpret,
     )
@@ -96,6 +106,6 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight
     return y
 
 
-def _largest_group(queries: Tensor, sight: Sight) -> int:
+def _longest_run(queries: Tensor, sight: Sight) -> int:
     """A bound that shapes alone give, so that it needs no read from the device."""
     return len(queries) - len(sight.lengths) + 1

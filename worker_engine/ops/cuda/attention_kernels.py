@@ -1,6 +1,6 @@
 """Paged attention with an online softmax, for prefill and decode alike.
 
-A program takes a tile of one chunk's (token, query head) pairs that share a KV head. For a small decode batch the
+A program takes a tile of one run's (token, query head) pairs that share a KV head. For a small decode batch the
 keys are also split among programs, to fill the GPU, and `merge` joins their results.
 """
 
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def fold_keys(
-    start, peaks, sums, mixed, queries, positions, stop, keys, values, table, block_stride, scale,
+    start, peaks, sums, mixed, queries, positions, stop, keys, values, table, block_stride, scale, window,
     TOKEN_STRIDE: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from `start` to the running softmax. Unwritten slots are masked as they load."""
@@ -20,7 +20,8 @@ def fold_keys(
     written = (at < stop)[:, None] & (dims < DIM)[None, :]
     key_tile = tl.load(keys + cells, written, 0.0).to(queries.dtype)
     scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
-    scores = tl.where((at[None, :] <= positions[:, None]) & (at < stop)[None, :], scores, float("-inf"))
+    ages = positions[:, None] - at[None, :]
+    scores = tl.where((ages >= 0) & (ages < window) & (at < stop)[None, :], scores, float("-inf"))
     new_peaks = tl.maximum(peaks, tl.max(scores, 1))
     weights, fade = tl.exp2(scores - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
     value_tile = tl.load(values + cells, written, 0.0).to(queries.dtype)
@@ -30,20 +31,21 @@ def fold_keys(
 
 @triton.jit(do_not_specialize=["table_stride", "splits"])
 def attend(
-    q, keys, values, y, log_sums, row_starts, lengths, tables, q_stride, table_stride, block_stride, scale, splits,
+    q, keys, values, y, log_sums, row_starts, lengths, tables, sinks,
+    q_stride, table_stride, block_stride, scale, splits, window,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, SPLIT: tl.constexpr, INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles x splits, KV heads, chunks); `y` is `[rows, heads, splits, dim]`; `scale` is in base 2."""
-    tile, split, kv_head, chunk = (
+    """The grid is (tiles x splits, KV heads, runs); `y` is `[rows, heads, splits, dim]`; `scale` is in base 2."""
+    tile, split, kv_head, run = (
         tl.program_id(0) // splits,
         tl.program_id(0) % splits,
         tl.program_id(1),
         tl.program_id(2),
     )
     group: tl.constexpr = HEADS // KV_HEADS
-    first_row, length = tl.load(row_starts + chunk), tl.load(lengths + chunk)
-    count = tl.load(row_starts + chunk + 1) - first_row
+    first_row, length = tl.load(row_starts + run), tl.load(lengths + run)
+    count = tl.load(row_starts + run + 1) - first_row
     if tile * ROWS >= count * group:
         return
 
@@ -53,23 +55,27 @@ def attend(
     queries = tl.load(q + (rows * q_stride + heads * DIM)[:, None] + dims[None, :], real, 0.0)
     positions = length - count + tokens if CAUSAL else length + tokens
     visible = tl.minimum(length, tl.max(positions) + 1)
-    span = tl.cdiv(tl.cdiv(visible, splits), KEYS) * KEYS
-    start, stop = split * span, tl.minimum(visible, (split + 1) * span)
+    first = tl.maximum(0, tl.min(positions) - window + 1)
+    span = tl.cdiv(tl.cdiv(visible - first, splits), KEYS) * KEYS
+    start, stop = first + split * span, tl.minimum(visible, first + (split + 1) * span)
 
     peaks, sums = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # The first split starts as if it had seen one key already.
+        peaks = tl.where(split == 0, tl.load(sinks + heads) * 1.4426950408889634, peaks)
+        sums = tl.where(split == 0, 1.0, sums)
     mixed = tl.zeros([ROWS, PADDED], tl.float32)
-    keys, values, table = keys + kv_head * DIM, values + kv_head * DIM, tables + chunk * table_stride
+    keys, values, table = keys + kv_head * DIM, values + kv_head * DIM, tables + run * table_stride
     if INTERPRETED:  # The interpreter cannot count a `for` to a run-time bound, and a GPU pipelines only a `for`.
         while start < stop:
             peaks, sums, mixed = fold_keys(
-                start, peaks, sums, mixed, queries, positions, stop, keys, values, table, block_stride, scale,
+                start, peaks, sums, mixed, queries, positions, stop, keys, values, table, block_stride, scale, window,
                 KV_HEADS * DIM, DIM, PADDED, BLOCK_SIZE, KEYS,
             )  # fmt: skip
             start += KEYS
     else:
         for at in range(start, stop, KEYS):
             peaks, sums, mixed = fold_keys(
-                at, peaks, sums, mixed, queries, positions, stop, keys, values, table, block_stride, scale,
+                at, peaks, sums, mixed, queries, positions, stop, keys, values, table, block_stride, scale, window,
                 KV_HEADS * DIM, DIM, PADDED, BLOCK_SIZE, KEYS,
             )  # fmt: skip
 

@@ -33,34 +33,39 @@ class DecodeGraphs:
     ) -> None:
         self._sizes = graph_sizes(sizes.max_batch_size)
         largest = self._sizes[-1]
-        # Tokens, positions, slots and each sight's lengths. A padding row stores nothing, and attends to one slot.
-        self._padding = np.array([[0], [0], [-1], [1], [1]], np.int32).repeat(largest, axis=1)
+        # Tokens, positions, and each sight's lengths and slots. A padding row attends to one slot, and stores nothing.
+        self._padding = np.array([0, 0, *[1, -1] * 3], np.int32)[:, None].repeat(largest, axis=1)
         self._rows = torch.tensor(self._padding, device=device)
         self._tables = [
             torch.zeros(largest, -(-length // sizes.block_size), dtype=torch.int32, device=device)
-            for length in (spec.max_seq_len, spec.source_len)
+            for length in (spec.max_seq_len, spec.max_seq_len * (len(spec.windows) - 1), spec.source_len)
         ]
         self._counting = torch.arange(largest + 1, dtype=torch.int32, device=device)
 
         def run(size: int) -> Replay:
-            tokens, positions, slots, *lengths = self._rows[:, :size]
-            behind, across = (Sight(self._counting[: size + 1], lengths[i], self._tables[i][:size]) for i in (0, 1))
-            return lambda: decoder(Step(tokens, positions, slots, self._counting[:size], behind, across))
+            tokens, positions, *rows = self._rows[:, :size]
+            first, second, across = (
+                Sight(self._counting[: size + 1], lengths, tables[:size], slots)
+                for lengths, slots, tables in zip(rows[::2], rows[1::2], self._tables, strict=True)
+            )
+            return lambda: decoder(Step(tokens, positions, self._counting[:size], (first, second), across))
 
         # Largest first, so that the others fit in the memory that it leaves in their shared pool.
         self._replays = {size: capture(run(size)) for size in reversed(self._sizes)}
 
     def covers(self, step: Step) -> bool:
-        decodes = len(step.tokens) == len(step.behind.lengths) == len(step.picked) and not len(step.features)
+        decodes = len(step.tokens) == len(step.behind[0].lengths) == len(step.picked) and not len(step.features)
         return decodes and len(step.tokens) <= self._sizes[-1]
 
     def __call__(self, step: Step) -> Tensor:
         count, rows = len(step.tokens), self._padding.copy()
-        rows[:3, :count] = step.tokens, step.positions, step.slots
-        for sight, lengths, tables in zip((step.behind, step.across), rows[3:], self._tables, strict=True):
-            if len(sight.lengths):  # A graph has a group for each row.
+        rows[:2, :count] = step.tokens, step.positions
+        for sight, lengths, slots, tables in zip(
+            (*step.behind, step.across), rows[2::2], rows[3::2], self._tables, strict=True
+        ):
+            if len(sight.lengths):  # A graph has a run for each row.
                 sizes = np.diff(sight.row_starts)
-                lengths[:count] = sight.lengths.repeat(sizes)
+                lengths[:count], slots[: len(sight.slots)] = sight.lengths.repeat(sizes), sight.slots
                 tables[:count, : sight.tables.shape[1]].copy_(torch.from_numpy(sight.tables.repeat(sizes, axis=0)))
         self._rows.copy_(torch.from_numpy(rows))
         return self._replays[self._sizes[bisect_left(self._sizes, count)]]()[:count]

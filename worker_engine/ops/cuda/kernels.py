@@ -15,12 +15,22 @@ def norm(x, scale, y, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
 
 
 @triton.jit
-def gate(gate_up, y, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """`silu(gate) * up`. One program for each row and tile of columns."""
+def gate(gate_up, y, WIDTH: tl.constexpr, TILE: tl.constexpr, LIMIT: tl.constexpr, SHARPNESS: tl.constexpr):
+    """`silu(gate) * up`, or with a limit, gpt-oss's form of it. One program for each row and tile of columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside, cells = columns < WIDTH, gate_up + row * 2 * WIDTH + columns
     gates, ups = tl.load(cells, inside, 0.0).to(tl.float32), tl.load(cells + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(y + row * WIDTH + columns, gates * tl.sigmoid(gates) * ups, inside)
+    if LIMIT > 0:
+        gates, ups = tl.minimum(gates, LIMIT), tl.clamp(ups, -LIMIT, LIMIT) + 1
+    tl.store(y + row * WIDTH + columns, gates * tl.sigmoid(gates * SHARPNESS) * ups, inside)
+
+
+@triton.jit
+def put(cells, values, mask):
+    """FP8 has no infinity, so it saturates."""
+    if cells.dtype.element_ty == tl.float8e4nv:
+        values = tl.clamp(values, -448.0, 448.0)
+    tl.store(cells, values, mask)
 
 
 @triton.jit
@@ -60,10 +70,10 @@ def store(
         slot = tl.load(slots + row).to(tl.int64)
         cells = slot // BLOCK_SIZE * block_stride + (slot % BLOCK_SIZE * KV_HEADS + head - HEADS) * DIM + half
         stored, value = inside & (slot >= 0), source + KV_HEADS * DIM
-        tl.store(keys + cells, low, stored)
-        tl.store(keys + cells + DIM // 2, high, stored)
-        tl.store(values + cells, tl.load(value, inside).to(tl.float32), stored)
-        tl.store(values + cells + DIM // 2, tl.load(value + DIM // 2, inside).to(tl.float32), stored)
+        put(keys + cells, low, stored)
+        put(keys + cells + DIM // 2, high, stored)
+        put(values + cells, tl.load(value, inside).to(tl.float32), stored)
+        put(values + cells + DIM // 2, tl.load(value + DIM // 2, inside).to(tl.float32), stored)
     else:
         tl.store(source, low, inside)
         tl.store(source + DIM // 2, high, inside)

@@ -1,5 +1,6 @@
 """The ops on CUDA: the reference's cuBLAS products and sampling, with everything between them fused."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,10 +8,11 @@ import triton
 from torch import Tensor
 
 from worker_engine.models.spec import DecoderSpec
-from worker_engine.ops.cuda import kernels
-from worker_engine.ops.cuda.attention import choose_attention
+from worker_engine.ops.cuda import kernels, products
+from worker_engine.ops.cuda.attention import Reach, choose_attention
 from worker_engine.ops.cuda.graphs import Capturer, DecodeGraphs
-from worker_engine.ops.interface import Rotary, Sizes
+from worker_engine.ops.interface import GATE_SHARPNESS, Rotary, Sizes
+from worker_engine.ops.quantized import Quantized, Weight
 from worker_engine.ops.reference import Dense, ReferenceOps
 from worker_engine.ops.step import Step
 
@@ -29,24 +31,23 @@ class CudaOps(ReferenceOps):
     def finish(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
 
+    def matrix(self, weight: Weight, bias: Tensor | None = None) -> Dense:
+        if isinstance(weight, Quantized) and weight.span < weight.shape[1] and weight.span % products.SHALLOWEST_TILE:
+            weight = weight.widen()
+        return super().matrix(weight, bias)
+
     def norm(self, x: Tensor, scale: Tensor) -> Tensor:
         y, width = torch.empty_like(x), x.shape[1]
         if len(x):
             kernels.norm[(len(x),)](x, scale, y, self.spec.norm_eps, WIDTH=width, PADDED=triton.next_power_of_2(width))
         return y
 
-    def gated_linear(self, x: Tensor, matrix: Dense) -> Tensor:
-        width = len(matrix.weight) // 2
-        y = x.new_empty((len(x), width))
-        kernels.gate[len(x), triton.cdiv(width, GATE_TILE)](self.linear(x, matrix), y, WIDTH=width, TILE=GATE_TILE)
-        return y
-
     def store(self, qkv: Tensor, layer: int, step: Step, rotary: Rotary | None = None) -> Tensor:
-        spec, (angles, head_norms) = self.spec, rotary or (None, None)
+        spec, (angles, head_norms), (group, place) = self.spec, rotary or (None, None), self.spec.place(layer)
         heads = qkv.shape[1] // spec.head_dim - 2 * spec.kv_heads
         kernels.store[len(qkv), heads + spec.kv_heads](
-            *(qkv, angles, head_norms, step.positions, step.slots),
-            *(self.pool[:, layer, 0], self.pool[:, layer, 1], self.pool.stride(0), spec.norm_eps),
+            *(qkv, angles, head_norms, step.positions, step.behind[group].slots),
+            *(self.pool[:, place, 0], self.pool[:, place, 1], self.pool.stride(0), spec.norm_eps),
             HEADS=heads,
             KV_HEADS=spec.kv_heads,
             DIM=spec.head_dim,
@@ -58,6 +59,23 @@ class CudaOps(ReferenceOps):
         )
         return qkv[:, : heads * spec.head_dim]
 
-    def attend(self, queries: Tensor, layer: int, step: Step, *, causal: bool = True) -> Tensor:
-        by_head, sight = queries.unflatten(1, (self.spec.heads, -1)), step.behind if causal else step.across
-        return self._attention(by_head, self.pool[:, layer, 0], self.pool[:, layer, 1], sight, causal).flatten(1)
+    def attend(
+        self, queries: Tensor, layer: int, step: Step, *, causal: bool = True, sinks: Tensor | None = None
+    ) -> Tensor:
+        by_head, (group, place) = queries.unflatten(1, (self.spec.heads, -1)), self.spec.place(layer)
+        sight, reach = step.behind[group] if causal else step.across, Reach(causal, self.spec.windows[group], sinks)
+        return self._attention(by_head, self.pool[:, place, 0], self.pool[:, place, 1], sight, reach).flatten(1)
+
+    def _multiply(self, x: Tensor, matrix: Dense) -> Tensor:
+        return super()._multiply(x, matrix) if matrix.scales is None else products.multiply(x, matrix)
+
+    def _gate(self, gate_up: Tensor, limit: float) -> Tensor:
+        y = gate_up.new_empty(len(gate_up), width := gate_up.shape[1] // 2)
+        kernels.gate[len(y), triton.cdiv(width, GATE_TILE)](
+            gate_up, y, WIDTH=width, TILE=GATE_TILE, LIMIT=float(limit), SHARPNESS=GATE_SHARPNESS if limit else 1.0
+        )
+        return y
+
+    def _expert_products(self, chosen: Tensor) -> Callable[[Tensor, Dense], Tensor]:
+        assert self.spec.experts
+        return functools.partial(products.multiply, routes=products.route(chosen, self.spec.experts.count))

@@ -1,0 +1,52 @@
+"""The bytes behind a pool of blocks: for each rank, its KV heads of every block."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kvtransfer.memory import Columns, Memory, Range, allocate, copy, merge
+from worker_engine.parallel.shard import Shard
+
+
+class Layout(NamedTuple):
+    """A block is so many rows, each with so many bytes for every KV head in turn."""
+
+    rows: int
+    kv_heads: int
+    head_bytes: int
+
+    def columns(self, shard: Shard, heads: range | None = None) -> Columns:
+        """Where some of a rank's heads are, or all."""
+        own, size = shard.kv_heads(self.kv_heads), self.head_bytes
+        return Columns(self.rows, len(own) * size, ((heads or own).start - own.start) * size, len(heads or own) * size)
+
+    def block_bytes(self, ranks: int) -> list[int]:
+        return [self.rows * self.columns(Shard(rank, ranks)).pitch for rank in range(ranks)]
+
+
+class Tier:
+    def __init__(self, layout: Layout, blocks: int, devices: Sequence[torch.device]) -> None:
+        sizes = layout.block_bytes(len(devices))
+        self.layout = layout
+        self.block_bytes = sum(sizes)
+        self.memories: list[Memory] = [
+            allocate(max(1, blocks * size), device) for size, device in zip(sizes, devices, strict=True)
+        ]
+
+    @property
+    def ranks(self) -> int:
+        return len(self.memories)
+
+    def blocks(self, shard: Shard, heads: range | None = None) -> torch.Tensor:
+        """`[blocks, rows, bytes]`."""
+        return self.layout.columns(shard, heads).of(self.memories[shard.rank].bytes)
+
+    def copy_to(self, other: "Tier", sources: list[int], targets: list[int]) -> None:
+        for shard in (Shard(rank, self.ranks) for rank in range(self.ranks)):
+            copy(self.blocks(shard), other.blocks(shard), ranges(sources, targets))
+
+
+def ranges(sources: Sequence[int], targets: Sequence[int]) -> list[Range]:
+    """To move each source block to its target."""
+    return merge([Range(source, target, 1) for source, target in zip(sources, targets, strict=False)])
