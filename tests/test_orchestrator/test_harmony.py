@@ -112,9 +112,8 @@ def test_stripping_history_changes_no_answer_through_a_preemption(harmony, folde
         fields = {"temperature": 1, "seed": seed, "ignore_eos": True, "return_token_ids": True, "cache_salt": str(seed)}
         return api.chat(HISTORY, max_tokens=120, **fields)["choices"][0]["token_ids"]
 
-    with Cluster(
-        folder, gen_strip_message_history=True, generation={"kv_cache_config": {"max_tokens": 700}}
-    ) as cluster:
+    pool = {"max_tokens": (harmony.ok("/tokenize", {"messages": HISTORY})["count"] + 130) * 3 // 2}
+    with Cluster(folder, gen_strip_message_history=True, generation={"kv_cache_config": pool}) as cluster:
         cluster.gather_before_decoding(3)
         assert at_once(lambda seed: ask(cluster, seed), range(3)) == [ask(harmony, seed) for seed in range(3)]
         assert cluster.metric("baton_preemptions_total")

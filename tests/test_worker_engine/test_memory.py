@@ -45,7 +45,6 @@ def test_a_rank_streams_in_its_own_share_of_a_sharded_checkpoint(tmp_path):
     for ranks in (1, 2):
         peak, kept = json.loads(subprocess.check_output([sys.executable, "-c", LOAD, tmp_path, str(ranks)]))
         share = 4 * model.num_parameters() / ranks
-        print(peak / share, kept / share)
         assert kept == pytest.approx(share, rel=0.02) and peak < 1.2 * share
 
 

@@ -124,6 +124,4 @@ class Machine(stateful.RuleBasedStateMachine):
 
 
 TestAnyHistoryKeepsTheAuditAndMakesProgress = Machine.TestCase
-TestAnyHistoryKeepsTheAuditAndMakesProgress.settings = settings(
-    max_examples=int(__import__("os").environ.get("EX", 300)), stateful_step_count=40
-)
+TestAnyHistoryKeepsTheAuditAndMakesProgress.settings = settings(max_examples=500, stateful_step_count=40)
