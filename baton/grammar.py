@@ -34,6 +34,17 @@ class Grammar:
 
     def allowed(self, tokens: list[int]) -> bytes:
         """A bit for each token that may follow `tokens`."""
+        self._follow(tokens)
+        mask = self._matcher.compute_bitmask()
+        _raise_error_of(self._matcher)
+        return sum(1 << token for token in set(self._eos_tokens)).to_bytes(len(mask), "little") if self._ended else mask
+
+    def forced(self, tokens: list[int]) -> list[int]:
+        """The usual tokens of whatever text must follow."""
+        self._follow(tokens)
+        return [] if self._ended else self._matcher.compute_ff_tokens()
+
+    def _follow(self, tokens: list[int]) -> None:
         if tokens[: len(self._consumed)] != self._consumed:  # It had drawn ahead, or was following another beam.
             self._matcher, self._consumed, self._ended = self._start.deep_copy(), [], False
         for token in tokens[len(self._consumed) :]:
@@ -41,9 +52,6 @@ class Grammar:
             if not self._ended:
                 self._matcher.consume_token(token)
             self._consumed.append(token)
-        mask = self._matcher.compute_bitmask()
-        _raise_error_of(self._matcher)
-        return sum(1 << token for token in set(self._eos_tokens)).to_bytes(len(mask), "little") if self._ended else mask
 
 
 class GrammarCompiler:

@@ -4,8 +4,10 @@ A model is described by its `windows`: for each group, how many tokens it sees, 
 """
 
 from collections.abc import Callable, Sequence, Sized
+from itertools import takewhile
 from typing import TypeVar
 
+from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 
 KEY_BYTES = 32
@@ -45,3 +47,9 @@ def find_reusable(
                 break
         matches.append(found)
     return count, matches
+
+
+def count_held(keys: list[BlockKey], held: set[BlockKey], fingerprint: pb.Fingerprint) -> int:
+    """How many tokens of the leading keys a worker with these could reuse."""
+    size, windows = fingerprint.tokens_per_block, fingerprint.windows
+    return size * find_reusable(keys, lambda some: list(takewhile(held.__contains__, some)), windows, size)[0]

@@ -1,6 +1,6 @@
 """What each kind of smaller number costs in perplexity, through a cluster.
 
-    python -m benchmarks.perplexity [MODEL]
+python -m benchmarks.perplexity [MODEL]
 """
 
 import math
@@ -27,7 +27,11 @@ def perplexity(model: Path, passages: list[str], **settings: object) -> float:
 
 
 def main(name: str) -> None:
-    folder, prose, chance = Checkpoint.fetch(Config(model=name), weights=True).folder, Prose(None, name), random.Random(0)
+    folder, prose, chance = (
+        Checkpoint.fetch(Config(model=name), weights=True).folder,
+        Prose(None, name),
+        random.Random(0),
+    )
     passages = [prose.passage(PASSAGE_TOKENS, chance) for _ in range(PASSAGES)]
     for label, settings in {
         "as published": {},

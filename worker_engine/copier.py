@@ -47,11 +47,12 @@ class Copier:
                     count, transport = self._take(source, fetch, done)
                     if not count:
                         break
+                    self._runner.wait_for_transfer(count)
                     seconds, tokens = (
                         time.perf_counter() - started_s,
                         fetch.tokens_in(done + count) - fetch.tokens_in(done),
                     )
-                    size = count * self._runner.device_tier.block_bytes
+                    size = count * self._runner.block_bytes
                     transfers.append(pb.Transfer(transport=transport, tokens=tokens, bytes=size, seconds=seconds))
                     usual = self._seconds_per_block.get(source, seconds / count)
                     self._seconds_per_block[source] = usual + SMOOTHING * (seconds / count - usual)

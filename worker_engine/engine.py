@@ -16,20 +16,21 @@ from baton.errors import ApiError, BadRequest
 from baton.grammar import GrammarError
 from worker_engine.batch import Chunk, Fetch, Sample, StepReport
 from worker_engine.cache import Offload
+from worker_engine.device import Device
+from worker_engine.drafts.speculation import Speculation
 from worker_engine.parallel.sharded import RankLost
-from worker_engine.runner import Runner
-from worker_engine.sampler import sample
 from worker_engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Device, speculation: Speculation) -> None:
         self.runner = runner
         self.step_started_s: float | None = None
         """None while the engine sleeps."""
         self._scheduler = scheduler
+        self._speculation = speculation
         self._lock = threading.Lock()
         self._changed = threading.Event()
         self._stopped = False
@@ -48,7 +49,7 @@ class Engine:
             publish(report)
             if report.idle:
                 self.step_started_s = None
-                self.runner.ops.rest()
+                self.runner.rest()
                 if not self._stopped:
                     self._changed.wait()
 
@@ -61,14 +62,16 @@ class Engine:
             batch = self._scheduler.next_batch()
         for copy in batch.copies:
             start_copy(copy)
-        samples = self._compute(batch.chunks) if batch.chunks else []
+        chunks = self._speculation.extend(batch.chunks, self._scheduler.limits)
+        samples = self._compute(chunks) if chunks else []
+        self._speculation.learn(chunks, samples)
         with self._lock:
             return self._scheduler.commit(batch, samples)
 
     def _compute(self, chunks: list[Chunk]) -> list[Sample]:
         """A step changes nothing until it is committed, so one that raises is halved until the failure is one job's."""
         try:
-            return sample(self.runner.forward(chunks), chunks, self.runner.ops.draw)
+            return self.runner.run(chunks)
         except (torch.AcceleratorError, RankLost):
             raise  # Only new processes get the device or the rank back.
         except Exception as error:

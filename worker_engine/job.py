@@ -12,7 +12,6 @@ from typing import Any, Protocol, Self
 from baton import worker_pb2 as pb
 from baton.chain import Chain
 from baton.groups import FULL_ATTENTION, first_needed
-from worker_engine.drafts import NgramDrafter
 from worker_engine.tables import Tables
 
 
@@ -28,6 +27,9 @@ class State(Enum):
 class Constraint(Protocol):
     def allowed(self, tokens: list[int]) -> bytes:
         """A bit for each token that may follow `tokens`."""
+
+    def forced(self, tokens: list[int]) -> list[int]:
+        """The usual tokens of whatever text must follow."""
 
     def fork(self) -> Self: ...
 
@@ -46,7 +48,6 @@ class Job(Chain):
     """One for each beam, if it has a grammar."""
     asked: list[pb.Lender] = field(default_factory=list)
     """The lenders of its latest fetch."""
-    drafter: NgramDrafter = field(default_factory=NgramDrafter)
     state: State = State.WAITING
     computed: int = 0
     windows: Sequence[int] = FULL_ATTENTION

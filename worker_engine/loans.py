@@ -69,7 +69,7 @@ class Loans:
             self._channels[address] = grpc.insecure_channel(address, GRPC_OPTIONS)
         asks: SimpleQueue[pb.Ask | None] = SimpleQueue()
         asks.put(pb.Ask(fingerprint=self._runner.fingerprint, keys=keys, ranks=self._runner.device_tier.ranks))
-        timeout_s = LEASE_S + len(keys) * self._runner.device_tier.block_bytes / SLOWEST_BYTES_PER_S
+        timeout_s = LEASE_S + len(keys) * self._runner.block_bytes / SLOWEST_BYTES_PER_S
         answers = WorkerStub(self._channels[address]).Borrow(iter(asks.get, None), timeout_s, self._metadata)
         try:
             loan = next(answers)

@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 
+from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config, ServerConfig
 from baton.errors import ConfigError
 from baton.pictures import Tiling
+from baton.record import Record
+from worker_engine.batch import Chunk
+from worker_engine.job import Job
 from worker_engine.models.families import read_spec
 from worker_engine.models.model import Model, TextModel
 from worker_engine.models.reader import Reader
@@ -40,7 +44,7 @@ class Rank:
         sizes = Sizes(dtype, kv_dtype, cache.tokens_per_block, servers.max_batch_size, servers.max_num_tokens)
         weights: Weights = DummyWeights(device) if checkpoint.dummy else StoredWeights(checkpoint.weight_files())
         self.revision = weights.revision
-        quantization = getattr(config, "quantization", None)
+        quantization = config.quantization
         if quantization and (spec.encoder or spec.stored_as not in (None, quantization)):
             raise ConfigError("quantization is only for text models whose checkpoint is not quantised already")
         self.quantization = spec.stored_as or quantization
@@ -60,6 +64,18 @@ class Rank:
     def clone_blocks(self, clones: Iterable[tuple[int, int]]) -> None:
         for source, target in clones:
             self._blocks[target] = self._blocks[source]
+
+    def warm_up(self) -> None:
+        """Compiles or loads the kernels, so that the first request does not wait for them."""
+        for count in (1, min(2, self.ops.step_tokens)):
+            self.model([self.idle_chunk(count, picks=1)])
+        self.ops.rest()
+
+    def idle_chunk(self, count: int, picks: int) -> Chunk:
+        """All its KV goes to the first block."""
+        job, start = Job(Record([0], pb.Sampling()), self.ops.sizes.block_size), self.model.source_tokens
+        tables = [[0] * job.blocks_for(start + count)] * len(self.ops.spec.windows)
+        return Chunk(job, [0] * count, start, tables, picks)
 
     def _load(self, checkpoint: Checkpoint, read: Reader, origin: object) -> Model:
         """An encoder gets ops of its own, with room for one medium."""

@@ -9,17 +9,16 @@ from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config, KvCacheConfig, ServerConfig
 from baton.protocol import PROTOCOL_VERSION
-from baton.record import Record
 from worker_engine import sizing
-from worker_engine.batch import Chunk
+from worker_engine.batch import Chunk, Sample
 from worker_engine.chunking import MAX_SCORED_TOKENS, Limits
 from worker_engine.holdings import longest_sequence
-from worker_engine.job import Job
 from worker_engine.models.families import read_spec
 from worker_engine.ops.interface import Draw
 from worker_engine.parallel.followers import Followers
 from worker_engine.parallel.shard import check_parallel_size
 from worker_engine.rank import Rank
+from worker_engine.sampler import sample
 from worker_engine.tier import Layout, Tier
 
 
@@ -34,11 +33,15 @@ class Runner:
             self._layout = Layout(rank.ops.block_rows, rank.spec.kv_heads, rank.ops.head_bytes)
             self.blocks = self._count_blocks(cache, gpu_share)
             self._use_tier(self.blocks)
+            rank.warm_up()
             self.host_blocks = sizing.count_host_blocks(cache, self.device_tier.block_bytes)
             self.host_tier = Tier(self._layout, self.host_blocks, [torch.device("cpu")] * len(rank.devices))
         except BaseException:
             self.close()
             raise
+        self.device, self.block_bytes = rank.ops.device.type, self.device_tier.block_bytes
+        longest = longest_sequence(self.blocks, cache.tokens_per_block, rank.ops.step_tokens, rank.spec.windows)
+        self.longest_tokens = longest or rank.spec.max_seq_len
         self.fingerprint = pb.Fingerprint(
             protocol_version=PROTOCOL_VERSION,
             model=hashlib.sha256(rank.spec.shape.encode()).hexdigest()[:16],
@@ -53,11 +56,12 @@ class Runner:
         )
 
     @property
-    def longest_tokens(self) -> int:
-        """How many tokens' KV the pool can hold of one sequence."""
-        ops = self.ops
-        longest = longest_sequence(self.blocks, ops.sizes.block_size, ops.step_tokens, ops.spec.windows)
-        return ops.spec.max_seq_len if longest is None else longest
+    def weight_bytes(self) -> int:
+        """Of one weight."""
+        return 1 if self.fingerprint.quantization else self.ops.sizes.dtype.itemsize
+
+    def run(self, chunks: Sequence[Chunk]) -> list[Sample]:
+        return sample(self.forward(chunks), chunks, self.ops.draw)
 
     def forward(self, chunks: Sequence[Chunk]) -> torch.Tensor:
         clones = [clone for chunk in chunks for clone in chunk.clones]
@@ -79,10 +83,10 @@ class Runner:
             step_media=max(1, ops.step_tokens // encoder.max_seq_len) if encoder else 1,
         )
 
-    def warm_up(self) -> None:
-        """Compiles or loads the kernels, so that the first request does not wait for them."""
-        for count in (1, min(2, self.ops.step_tokens)):
-            self.forward([self._idle_chunk(count, picks=1)])
+    def wait_for_transfer(self, blocks: int) -> None:
+        """They were real."""
+
+    def rest(self) -> None:
         self.ops.rest()
 
     def close(self) -> None:
@@ -110,11 +114,5 @@ class Runner:
         counts = [min(longest, tokens - start) for start in range(0, tokens, longest)]
         rows = self.ops.sizes.max_batch_size + MAX_SCORED_TOKENS
         picks = [min(count, max(0, rows - index * longest)) for index, count in enumerate(counts)]
-        logits = self.forward(list(map(self._idle_chunk, counts, picks)))
+        logits = self.forward(list(map(self._rank.idle_chunk, counts, picks)))
         self.ops.draw(logits, [Draw(1.0, 2, 0.5, 0.0, 0.5)] * len(logits))
-
-    def _idle_chunk(self, count: int, picks: int) -> Chunk:
-        """All its KV goes to the first block."""
-        job, start = Job(Record([0], pb.Sampling()), self.ops.sizes.block_size), self._model.source_tokens
-        tables = [[0] * job.blocks_for(start + count)] * len(self.ops.spec.windows)
-        return Chunk(job, [0] * count, start, tables, picks)

@@ -60,7 +60,7 @@ def _draw_while_drafts_hold(logits: Tensor, live: list[tuple[Chunk, slice]], dra
             job = chunk.job
             output = job.sequence.tokens + drawn[job] if drawn[job] else job.sequence.tokens
             steer(picked, row, job, output)
-            draws.append(_draw_for(job, len(output)))
+            draws.append(draw_for(job, len(output)))
         for (chunk, _), token in zip(live, draw(picked, draws), strict=True):
             drawn[chunk.job].append(token)
         live = [(chunk, span) for chunk, span in live if chunk.drafted and _draft_holds(chunk, drawn[chunk.job])]
@@ -78,7 +78,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
-def _draw_for(job: Job, position: int) -> Draw:
+def draw_for(job: Job, position: int) -> Draw:
     sampling, sequence = job.record.sampling, job.sequence
     point = uniform(sampling.seed, sequence.index, position) if sampling.temperature else 0.0
     return Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, point)

@@ -115,10 +115,8 @@ class Scheduler:
                 self.fail(job, sample.error)
                 continue
             job.scores += sample.scores
-            for tables in job.groups:
+            for tables in job.groups if chunk.clones else ():
                 tables.clones.clear()
-            if chunk.drafted:
-                job.drafter.learn(accepted=len(sample.tokens) - 1)
             if sample.tokens or sample.moves:
                 self._commit_draw(job, sample)
             else:

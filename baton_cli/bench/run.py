@@ -2,56 +2,53 @@
 
 import contextlib
 import functools
-import json
 import random
-import secrets
 from pathlib import Path
+from typing import NamedTuple
 
 import uvloop
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from baton.errors import BatonError
 from baton_cli.bench.prose import Prose
-from baton_cli.bench.workloads import SCHEMA, WORKLOADS, Client, percentile
+from baton_cli.bench.report import Bars, Outputs
+from baton_cli.bench.workloads import MODEL_WORKLOADS, SCHEMA, WORKLOADS, Client, percentile
 from baton_cli.server import Json, connect
 from baton_cli.terminal import console
 
 WARM_UP_TOKENS = 32
 
 
-def run_benchmark(
-    urls: list[str],
-    names: list[str] | None,
-    model: str | None,
-    tokenizer: str | None,
-    text: Path | None,
-    seed: int | None,
-    json_path: Path | None,
-) -> None:
-    names = [name for given in names or WORKLOADS for name in given.split(",")]
+class Subject(NamedTuple):
+    """The servers to measure, and where their prompts come from."""
+
+    urls: list[str]
+    model: str | None
+    tokenizer: str | None
+    text: Path | None
+    seed: int
+
+
+def run_benchmark(subject: Subject, names: list[str] | None, outputs: Outputs) -> None:
+    names = [name for given in names or MODEL_WORKLOADS for name in given.split(",")]
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise BatonError(f"there is no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    if json_path and not json_path.parent.is_dir():
-        raise BatonError(f"cannot write {json_path}: its folder does not exist")
-    seed = secrets.randbits(32) if seed is None else seed
-    results = uvloop.run(_measure(urls, names, model, tokenizer, text, seed))
-    report = json.dumps({"seed": seed, "results": results}, indent=2)
-    to_stdout = json_path == Path("-")
-    (console if to_stdout else Console(markup=False)).print(_table(results, compares=len(urls) > 1))
-    if to_stdout:
-        print(report)
-    elif json_path:
-        json_path.write_text(report + "\n")
+    results = uvloop.run(_measure(subject, names))
+    panels = [
+        Bars(
+            f"{name}: {WORKLOADS[name].figure}",
+            {each["url"]: each["value"] for each in results if each["workload"] == name},
+        )
+        for name in names
+    ]
+    outputs.write({"seed": subject.seed, "results": results}, _table(results, compares=len(subject.urls) > 1), panels)
 
 
-async def _measure(
-    urls: list[str], names: list[str], model: str | None, tokenizer: str | None, text: Path | None, seed: int
-) -> list[Json]:
+async def _measure(subject: Subject, names: list[str]) -> list[Json]:
     async with contextlib.AsyncExitStack() as stack:
-        servers = [await stack.enter_async_context(connect(url, model)) for url in urls]
-        prose = Prose(text, tokenizer or servers[0].model)
+        servers = [await stack.enter_async_context(connect(url, subject.model)) for url in subject.urls]
+        prose, seed = Prose(subject.text, subject.tokenizer or servers[0].model), subject.seed
         for server in reversed(servers):
             client = Client(server, prose, random.Random(seed))
             warm_up = await client.ask(client.prompt(WARM_UP_TOKENS), 8, SCHEMA if "guided" in names else None)

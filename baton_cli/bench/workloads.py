@@ -32,6 +32,7 @@ class Timing(NamedTuple):
     gaps_s: list[float]
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int
 
 
 @dataclass
@@ -66,7 +67,10 @@ class Client:
             raise BatonError(f"{self.server.url} reports no usage in its streams, so its tokens cannot be counted")
         gaps_s = [later - earlier for earlier, later in itertools.pairwise(times_s)]
         ttft_s = min(times_s, default=time.perf_counter()) - sent_s
-        self.timings.append(Timing("".join(pieces), ttft_s, gaps_s, usage["prompt_tokens"], usage["completion_tokens"]))
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        self.timings.append(
+            Timing("".join(pieces), ttft_s, gaps_s, usage["prompt_tokens"], usage["completion_tokens"], cached)
+        )
         self.on_answer()
         return self.timings[-1]
 
@@ -149,7 +153,34 @@ async def guided(client: Client) -> float:
     return len(client.timings) / seconds
 
 
-WORKLOADS = {
+async def streams(client: Client) -> float:
+    seconds = await client.users(128, 4, 100, 256)
+    return client.completion_tokens / seconds
+
+
+async def history(client: Client) -> float:
+    """Conversations that start at 44 messages and 5,000 tokens, and grow by an answer and a question at a time."""
+
+    async def conversation(messages: list[Json], questions: list[Json]) -> None:
+        for question in questions:
+            answer = await client.ask([*messages, question], 8)
+            messages += [question, {"role": "assistant", "content": answer.text}]
+
+    def opening() -> list[Json]:
+        return [client.message(role, 108) for role in ("user", "assistant") * 22]
+
+    seconds = await _seconds(
+        [conversation(opening(), [client.message("user", 40) for _ in range(12)]) for _ in range(32)]
+    )
+    return len(client.timings) / seconds
+
+
+async def crowd(client: Client) -> float:
+    seconds = await client.users(2048, 1, 100, 256)
+    return client.completion_tokens / seconds
+
+
+MODEL_WORKLOADS = {
     "solo": Workload(solo, 3, "tokens/s", higher_is_better=True),
     "batch": Workload(batch, 32, "tokens/s", higher_is_better=True),
     "long": Workload(long, 2, "TTFT, s", higher_is_better=False),
@@ -157,3 +188,10 @@ WORKLOADS = {
     "agents": Workload(agents, 24, "requests/s", higher_is_better=True),
     "guided": Workload(guided, 24, "requests/s", higher_is_better=True),
 }
+FRONT_END_WORKLOADS = {
+    "streams": Workload(streams, 512, "tokens/s", higher_is_better=True),
+    "history": Workload(history, 384, "requests/s", higher_is_better=True),
+    "crowd": Workload(crowd, 2048, "tokens/s", higher_is_better=True),
+}
+"""For simulated workers, or fast GPUs. They run only when named."""
+WORKLOADS = MODEL_WORKLOADS | FRONT_END_WORKLOADS

@@ -12,6 +12,8 @@ from gen_worker.role import GenerationRole
 from worker_engine.batch import Sample
 from worker_engine.cache import Cache, Offload
 from worker_engine.chunking import Limits
+from worker_engine.drafts.speculation import Speculation
+from worker_engine.drafts.text import NgramDrafter
 from worker_engine.job import Job
 from worker_engine.pool import BlockPool
 from worker_engine.scheduler import Scheduler
@@ -66,7 +68,7 @@ class Rig:
         drafts=0,
         windows=(0,),
     ):
-        self.windows = windows
+        self.windows, self.speculation = windows, Speculation([NgramDrafter])
         self.scheduler = Scheduler(
             Cache(BlockPool(blocks, reuse=reuse), host_blocks),
             role,
@@ -96,6 +98,7 @@ class Rig:
 
     def begin(self):
         batch = self.scheduler.next_batch()
+        batch = batch._replace(chunks=self.speculation.extend(batch.chunks, self.scheduler.limits))
         self.fetches += [each if isinstance(each, Offload) else (each, contents_of(each.job)) for each in batch.copies]
         rows = sum(len(stretch.tokens) for chunk in batch.chunks for stretch in chunk.stretches)
         media = [

@@ -53,18 +53,7 @@ class ReferenceOps(Ops[Tensor, Dense]):
         return lambda step: program(Step(*map(move, step))).float()
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        logits = logits.nan_to_num(nan=torch.finfo(logits.dtype).min)
-        tokens = logits.argmax(dim=1)
-        if any(draw.temperature for draw in draws):
-            temperature, top_k, top_p, min_p, uniform = torch.tensor(draws, device=logits.device).T[:, :, None]
-            weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
-            floor = min_p
-            if any(draw.top_k or draw.top_p < 1 for draw in draws):
-                floor = floor.maximum(_lightest_kept(weights, top_k.long(), top_p))
-            mass = weights.where(weights >= floor, 0).cumsum(dim=1, dtype=torch.float64)
-            drawn = (mass <= uniform.clamp(max=1 - 2**-24) * mass[:, -1:]).sum(dim=1)
-            tokens = drawn.where(temperature[:, 0] > 0, tokens)
-        return tokens.tolist()
+        return draw_tokens(logits, draws)
 
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self.device, torch.float32).contiguous()
@@ -190,6 +179,21 @@ class ReferenceOps(Ops[Tensor, Dense]):
             return y if stack.bias is None else y + stack.bias[chosen]
 
         return multiply
+
+
+def draw_tokens(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    logits = logits.nan_to_num(nan=torch.finfo(logits.dtype).min)
+    tokens = logits.argmax(dim=1)
+    if any(draw.temperature for draw in draws):
+        temperature, top_k, top_p, min_p, uniform = torch.tensor(draws, device=logits.device).T[:, :, None]
+        weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+        floor = min_p
+        if any(draw.top_k or draw.top_p < 1 for draw in draws):
+            floor = floor.maximum(_lightest_kept(weights, top_k.long(), top_p))
+        mass = weights.where(weights >= floor, 0).cumsum(dim=1, dtype=torch.float64)
+        drawn = (mass <= uniform.clamp(max=1 - 2**-24) * mass[:, -1:]).sum(dim=1)
+        tokens = drawn.where(temperature[:, 0] > 0, tokens)
+    return tokens.tolist()
 
 
 def _add(residual: Tensor | None, y: Tensor) -> Tensor:

@@ -1,0 +1,66 @@
+"""Traces, goodput and `baton plan`."""
+
+import json
+
+import pytest
+
+from baton.config.schema import Config
+from baton.errors import BatonError
+from baton_cli.bench.arrivals import Arrival, Demand, Served, Targets, summarise
+from baton_cli.plan.simulation import Machine, Simulation
+from tests.test_baton_cli.launch import baton
+from worker_engine.chunking import Limits
+from worker_engine.timing import OVERHEAD_S, Timing
+
+MOONCAKE = "".join(
+    json.dumps({"timestamp": 100 * turn, "input_length": 1100, "output_length": 40, "hash_ids": [0, 1, 2 + turn]})
+    + "\n"
+    for turn in range(6)
+)
+AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.6805900,374,44\n2023-11-16 18:15:50.6805900,9,1\n"
+
+
+def test_traces_are_read_as_people_save_them_and_scaled(tmp_path):
+    (path := tmp_path / "trace").write_text(MOONCAKE)
+    assert Demand(path, rate=2, requests=2, shrink=4).arrivals(0)[1] == Arrival(1, [(0, 128), (1, 128), (3, 19)], 10)
+    for text in (AZURE, "\ufeff" + AZURE.replace("\n", "\r\n\r\n").replace(",", ", ")):
+        path.write_bytes(text.encode())
+        assert Demand(path).arrivals(0) == [Arrival(0, [(0, 374)], 44), Arrival(4, [(1, 9)], 1)]
+    for text, named in [("", "no requests"), ("a,b\n1,2\n", "TIMESTAMP"), ("{broken\n", "cannot read")]:
+        path.write_text(text)
+        with pytest.raises(BatonError, match=named):
+            Demand(path).arrivals(0)
+
+
+def test_goodput_counts_what_met_both_targets():
+    served = [Served(1, 0.5, 0.01, 10, 5), Served(2, 2, 0.01, 10, 0), Served(4, 0.5, 0.2, 30, 0)]
+    summary = summarise(served, 4, Targets(1, 0.1))
+    assert [summary[key] for key in ("goodput", "good_share", "failed", "reused_share")] == [0.25, 0.25, 1, 0.1]
+
+
+@pytest.mark.parametrize(("shared_cores", "slowness"), [(False, 1), (True, 2)])
+def test_a_simulated_request_takes_its_steps_and_its_transfer(shared_cores, slowness):
+    machine = Machine(Timing(0.01 - OVERHEAD_S, 1e-3, 0, 0), 100, Limits(8, 500, 1000), 0.002, (0,))
+    config = Config.model_validate({f"{role}_servers": {"num_instances": 2} for role in ("context", "generation")})
+    simulation = Simulation(config, dict.fromkeys(["context", "generation"], machine), shared_cores=shared_cores)
+    *twins, again, too_long = [(0, 1, 160), (0, 2, 160), (5, 1, 161), (9, 3, 5000)]
+    served = simulation.run([Arrival(at_s, [(name, size)], 11) for at_s, name, size in (*twins, again, too_long)])
+    assert [each.ttft_s for each in served] == pytest.approx([0.161 * slowness] * 2 + [0.01])
+    assert served[0].gap_s == pytest.approx(0.01 * slowness + 10 * 0.002 / 10)
+    assert [each.cached_tokens for each in served] == [0, 0, 160]
+
+
+def test_a_plan_compares_every_split_and_draws_them(tiny, tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text(MOONCAKE)
+    result = baton("plan", tiny, "--gpus", "3", "--trace", trace, "--json", "-", "--plot", tmp_path / "plan.svg")
+    report = json.loads(result.stdout)
+    assert list(report["results"]) == ["3 generation", "1 context + 2 generation", "2 context + 1 generation"]
+    assert {round(each["reused_share"], 3) for each in report["results"].values()} == {round(5 * 1024 / 6600, 3)}
+    assert "simulated" in (tmp_path / "plan.svg").read_text() and f"Best: {report['best']}" in result.stderr
+
+
+def test_a_trace_is_replayed_with_its_shared_prefixes(cluster, tiny, tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text(MOONCAKE)
+    options = "--trace", trace, "--shrink", "4", "--tokenizer", tiny, "--ttft", "60", "--gap", "60", "--json", "-"
+    (summary,) = json.loads(baton("bench", "--url", cluster.url, *options).stdout)["results"].values()
+    assert (summary["good_share"], summary["failed"]) == (1, 0) and summary["reused_share"] > 0.6

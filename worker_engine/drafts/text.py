@@ -1,0 +1,39 @@
+"""Drafters that need no model."""
+
+from worker_engine.batch import Chunk
+from worker_engine.drafts.speculation import Drafter
+
+NGRAM_SIZES = 4, 3, 2
+SEARCHED_TOKENS = 8192
+
+
+class GrammarDrafter(Drafter):
+    """Text that the grammar forces. It is still a guess, since the model may spell it in other tokens."""
+
+    is_sure = True
+
+    def propose(self, chunk: Chunk, limit: int) -> list[int]:
+        job = chunk.job
+        return job.constraints[0].forced(job.sequence.tokens)[:limit] if job.constraints else []
+
+
+class NgramDrafter(Drafter):
+    """Guesses that what followed the last few tokens before will follow them again."""
+
+    _text = ""  # A character for each recent token, so that `str.rfind` can do the searching.
+    _seen = 0
+    _length = 2
+
+    def propose(self, chunk: Chunk, limit: int) -> list[int]:
+        new = chunk.job.tokens(max(self._seen, chunk.stop - SEARCHED_TOKENS), chunk.stop)
+        self._text = text = (self._text + "".join(map(chr, new)))[-SEARCHED_TOKENS:]
+        self._seen = chunk.stop
+        for size in NGRAM_SIZES:
+            if (at := text.rfind(text[-size:], 0, -1)) >= 0:
+                sequel, count = text[at + size :], min(limit, self._length)
+                return [ord(sequel[index % len(sequel)]) for index in range(count)]  # A short sequel is a loop.
+        return []
+
+    def learn(self, proposed: int, accepted: int) -> None:
+        super().learn(proposed, accepted)
+        self._length = 2 * accepted + 1
