@@ -35,7 +35,7 @@ lint: .venv/installed
 
 stubs: .venv/protoc/installed
 	.venv/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) \
-		--grpc_python_out=$(STUBS) proto/baton/worker.proto
+		--grpc_python_out=$(STUBS) proto/baton/*.proto
 
 check-stubs:
 	mkdir -p build/stubs

@@ -32,6 +32,12 @@ class NotFound(ApiError):
     status = 404
 
 
+class Conflict(ApiError):
+    """A change that the cluster, as it stands, cannot make."""
+
+    status = 409
+
+
 class TooLarge(ApiError):
     status = 413
 

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from baton.errors import BatonError
+
 
 def cache_folder() -> Path:
     """For what can be made again, such as compiled kernels."""
@@ -16,5 +18,8 @@ def state_folder() -> Path:
 
 def _private_folder(variable: str, default: str) -> Path:
     folder = Path(os.environ.get(variable) or Path.home() / default) / "baton"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise BatonError(f"cannot make {folder}: {error.strerror}; set {variable} to a writable folder") from None
     return folder

@@ -1,10 +1,16 @@
 """The terms of the gRPC protocol that `proto/` cannot state."""
 
+import hmac
+from collections.abc import Iterable
+from typing import Any
+
 from baton import worker_pb2 as pb
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 TOKEN_HEADER = "baton-token"
+WRONG_TOKEN = "wrong cluster token; give every process one BATON_CLUSTER_TOKEN"
 HOST_TRANSPORT = "host"
+WILDCARDS = "0.0.0.0", "::"
 
 HEARTBEAT_S = 0.5
 WORKER_SILENCE_S = 5.0
@@ -22,6 +28,11 @@ GRPC_OPTIONS = (
     ("grpc.dns_enable_srv_queries", 0),
     ("grpc.service_config_disable_resolution", 1),
 )
+
+
+def has_token(metadata: Iterable[Any] | None, token: str) -> bool:
+    given = next((value for key, value in metadata or () if key == TOKEN_HEADER), "")
+    return hmac.compare_digest(str(given).encode(), token.encode())
 
 
 def fingerprint_mismatch(ours: pb.Fingerprint, theirs: pb.Fingerprint) -> str:

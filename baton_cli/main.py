@@ -17,6 +17,7 @@ from baton.errors import BatonError, ConfigError
 from baton_cli.terminal import say
 
 DEFAULT_URL = "http://localhost:8000"
+CHANGING = "Changing a running cluster"
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -45,12 +46,32 @@ def serve(
     config: ConfigFile = None,
     host: Host = None,
     port: Port = None,
+    address: Annotated[
+        str | None, typer.Option(help="A running Ray cluster: auto, or its host:port.", show_default="an embedded Ray")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Leave it serving there, until `baton stop`.")] = False,
 ) -> None:
-    """Start a cluster on this machine, on an embedded Ray."""
+    """Start a cluster, on this machine or on a running Ray cluster."""
     settings = _read(config, model=model, hostname=host, port=port)
-    from baton_cli.hosting import serve_on_ray
+    from baton_cli.on_ray import launcher
 
-    serve_on_ray(settings)
+    launcher.serve(settings, address, detach=detach)
+
+
+@app.command()
+def stop(address: Annotated[str, typer.Option(help="The Ray cluster: auto, or its host:port.")] = "auto") -> None:
+    """End what `baton serve --address` started, once the requests in flight have finished."""
+    from baton_cli.on_ray import launcher
+
+    launcher.stop(address)
+
+
+@app.command(hidden=True)
+def await_nodes(cluster_file: Path) -> None:
+    """Wait until every machine of a `ray up` file has joined, or name the one that has not."""
+    from baton_cli.on_ray import nodes
+
+    nodes.await_nodes(cluster_file)
 
 
 @app.command()
@@ -110,6 +131,55 @@ def explain(
 
 
 @app.command()
+def status(
+    url: str = DEFAULT_URL, watch: Annotated[bool, typer.Option("--watch", help="Redraw it every second.")] = False
+) -> None:
+    """Show a running cluster's workers, speed, cache and recent requests. Exits 1 if it is not healthy."""
+    from baton_cli.status import show_status
+
+    raise typer.Exit(0 if show_status(url, watch=watch) else 1)
+
+
+@app.command(rich_help_panel=CHANGING)
+def scale(role: Role, count: Annotated[int, typer.Argument(metavar="N", min=0)], url: str = DEFAULT_URL) -> None:
+    """Start or drain workers until a role has N."""
+    _change(url, "scale", f"Scaling {role} to {count}", role=role, count=count)
+
+
+@app.command(rich_help_panel=CHANGING)
+def drain(worker: str, url: str = DEFAULT_URL) -> None:
+    """Take a worker out. Its streams go on elsewhere."""
+    _change(url, "drain", f"Draining {worker}", worker=worker)
+
+
+@app.command(rich_help_panel=CHANGING)
+def switch(worker: str, role: Role, url: str = DEFAULT_URL) -> None:
+    """Give a worker the other role. It keeps its weights and its cache."""
+    _change(url, "switch", f"Switching {worker} to {role}", worker=worker, role=role)
+
+
+@app.command(rich_help_panel=CHANGING)
+def restart(
+    workers: Annotated[list[str] | None, typer.Argument(show_default="all")] = None, url: str = DEFAULT_URL
+) -> None:
+    """Replace workers with new processes, one at a time."""
+    _change(url, "restart", "Restarting in turn", workers=workers)
+
+
+@app.command(rich_help_panel=CHANGING)
+def rollout(
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default="the same")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")] = None,
+    back: Annotated[bool, typer.Option("--back", help="Return to the weights before the last rollout.")] = False,
+    url: str = DEFAULT_URL,
+) -> None:
+    """Move to other weights, one worker at a time. No answer mixes the two."""
+    if model and Path(model).is_dir():
+        model = str(Path(model).absolute())
+    _change(url, "rollout", "Rolling out, worker by worker", model=model, revision=revision, back=back)
+
+
+@app.command()
 def bench(
     url: Annotated[
         list[str] | None,
@@ -131,6 +201,12 @@ def bench(
     from baton_cli.bench.run import run_benchmark
 
     run_benchmark(url or [DEFAULT_URL], workload, model, tokenizer, text, seed, json)
+
+
+def _change(url: str, name: str, doing: str, **order: object) -> None:
+    from baton_cli.server import change
+
+    change(url, name, doing, **order)
 
 
 def _read(path: Path | None, **overrides: Any) -> Config:

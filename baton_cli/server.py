@@ -1,5 +1,6 @@
-"""A client's view of any OpenAI server, for `baton chat` and `baton bench`."""
+"""A client's view of any OpenAI server, for the commands that take `--url`."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
@@ -10,7 +11,10 @@ from yarl import URL
 
 from baton import keys
 from baton.errors import BatonError
+from baton_cli.terminal import plain, stage
 from orchestrator.api.access import is_loopback
+
+SILENCE_S = 600.0
 
 Json = dict[str, Any]
 
@@ -36,9 +40,12 @@ class Server:
             return await response.json()
 
     @contextlib.asynccontextmanager
-    async def call(self, method: str, path: str, body: Json | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def call(
+        self, method: str, path: str, body: Json | None = None, silence_s: float | None = SILENCE_S
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=silence_s)
         try:
-            async with self._session.request(method, self.url + path, json=body) as response:
+            async with self._session.request(method, self.url + path, json=body, timeout=timeout) as response:
                 if response.status != 200:
                     raise BatonError(f"{self.url}{path} answered {response.status}: {_message(await response.read())}")
                 yield response
@@ -56,13 +63,27 @@ async def connect(url: str, model: str | None = None, key_variable: str = keys.A
         raise BatonError(f"{url} is not a URL: {error}") from None
     found = keys.known_keys(key_variable) if local else keys.given_keys(key_variable)
     headers = {"Authorization": f"Bearer {found[0]}"} if found else {}
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
     # Some servers close a kept connection just as the next request is sent on it.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout) as session:
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
         server = Server(url, session, model or "")
         server.model = model or (await server.get("/v1/models"))["data"][0]["id"]
         yield server
+
+
+def change(url: str, name: str, doing: str, **order: object) -> None:
+    """Asks a Baton cluster for a change, and waits until it is made."""
+
+    async def ask() -> str:
+        async with (
+            connect(url, key_variable=keys.ADMIN_KEY) as server,
+            server.call("POST", f"/_control/{name}", order, silence_s=None) as response,
+        ):
+            return str((await response.json())["result"])
+
+    with stage(doing):
+        result = asyncio.run(ask())
+    print(plain(result))
 
 
 def text_of(chunk: Json, field: str = "content") -> str:

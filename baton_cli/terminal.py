@@ -1,9 +1,11 @@
 """How the commands speak. Text from a model, a server or a file is shown as text, never as markup or escapes."""
 
+import contextlib
 import logging
 import re
 
 from rich.console import Console
+from rich.text import Text
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -15,6 +17,13 @@ def plain(text: str) -> str:
 
 def say(text: str, style: str = "") -> None:
     console.print(plain(text), style=style)
+
+
+def stage(doing: str) -> contextlib.AbstractContextManager[object]:
+    if console.is_terminal:
+        return console.status(Text(plain(doing)))
+    say(doing)
+    return contextlib.nullcontext()
 
 
 def start_logging() -> None:

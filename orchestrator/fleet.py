@@ -1,19 +1,27 @@
-"""The workers that an orchestrator knows: which can be used, which can be paired, and what they can hold."""
+"""The workers that an orchestrator knows: which can be used, which can be paired, and what they can hold.
+
+An answer is pinned to the weights of the first worker that it meets. While weights are rolled out, the last worker with
+the old ones finishes those answers, since they have nowhere else to go.
+"""
 
 import asyncio
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from baton import worker_pb2 as pb
 from baton.config.schema import ROLES, Config, RoleName
 from baton.errors import Unavailable
 from baton.protocol import PROTOCOL_VERSION, fingerprint_mismatch
 from orchestrator.hindsight import Hindsight
+from orchestrator.leg import Moved
 from orchestrator.link import Link, Member
 from orchestrator.metrics import Metrics
-from orchestrator.routers import ROUTERS, Fare
+from orchestrator.routers import ROUTERS, Fare, Pin
 
 MAX_LENDERS = 3
+VACATING_POLL_S = 0.05
 GATHERING_S = 20.0
 """For this long after its start, an orchestrator is not healthy until it has heard from every worker."""
 
@@ -32,6 +40,9 @@ class Fleet:
     def __init__(self, config: Config, token: str, tokenizer_digest: str, metrics: Metrics) -> None:
         self.links: dict[str, Link] = {}
         self.hindsight = Hindsight()
+        self.rolling = False
+        """Whether workers are being replaced in turn, so that their weights may differ for a while."""
+        self.stopping = False
         self._config = config
         self._token = token
         self._tokenizer_digest = tokenizer_digest
@@ -39,15 +50,37 @@ class Fleet:
         self._routers = {role: ROUTERS[config.servers(role).router.type]() for role in ROLES}
         self._joined = asyncio.Event()
         self._started_s = time.monotonic()
-        self._outage_began_s: float | None = None
+        self._outages_began_s: dict[str, float] = {}  # By the weights that are waited for; "" is any.
+        self._pins: WeakKeyDictionary[asyncio.Task[object], Pin] = WeakKeyDictionary()  # By relay.
+        self._given_up: Unavailable | None = None
 
     async def enrol(self, member: Member) -> None:
         """Adds a worker, or replaces the one of that name."""
-        link, old = Link(member, self._token, self._metrics, self.hindsight, self._check), self.links.get(member.name)
-        self.links[member.name] = link
-        if old:
-            link.hello.CopyFrom(old.hello)  # Its limits stand until the new one states its own.
-            await old.close()
+        members = {name: link.member for name, link in self.links.items()} | {member.name: member}
+        await self.muster(members.values())
+
+    async def muster(self, members: Iterable[Member]) -> None:
+        """Makes these the workers. One that is known by its address keeps its link, whatever its name is now."""
+        before, self.links = self.links, {}
+        unclaimed = {link.address: link for link in before.values()}
+        for member in members:
+            if not (link := unclaimed.pop(member.address, None)):
+                link = Link(member, self._token, self._metrics, self)
+                if member.name in before:
+                    link.hello.CopyFrom(before[member.name].hello)  # Its limits stand until it states its own.
+            link.member = member
+            self.links[member.name] = link
+        addresses = {link.address for link in self.links.values()}
+        for link in self.links.values():
+            link.pulls.keep_only(addresses)
+        await asyncio.gather(*(link.close() for link in unclaimed.values()))
+
+    def give_up(self, error: Unavailable) -> None:
+        """Ends every sequence, under way or waiting, with this error."""
+        self._given_up = error
+        self._joined.set()
+        for link in self.links.values():
+            link.interrupt(error)
 
     async def close(self) -> None:
         await asyncio.gather(*(link.close() for link in self.links.values()))
@@ -55,8 +88,14 @@ class Fleet:
     def ready(self, role: RoleName) -> list[Link]:
         return [link for link in self.links.values() if link.state == "ready" and link.role == role]
 
+    def connected(self) -> list[Link]:
+        """Those that are draining too."""
+        return [link for link in self.links.values() if link.connected]
+
     def problem(self) -> str:
         """Why the cluster is not healthy; empty if it is."""
+        if self.stopping:
+            return "the server is stopping"
         if not self.ready("generation"):
             links = [link for link in self.links.values() if link.role == "generation" and link.problem]
             return "no generation worker is ready" + "".join(f"; {link.name}: {link.problem}" for link in links[:3])
@@ -86,7 +125,7 @@ class Fleet:
 
     def most_held(self, fare: Fare) -> int:
         """The most leading tokens that any worker holds."""
-        return max((link.held_tokens(fare.keys) for link in self.links.values()), default=0)
+        return max((link.held_tokens(fare.keys) for link in self._with_weights(fare.pin)), default=0)
 
     def lenders(self, fare: Fare, borrower: Link) -> list[pb.Lender]:
         """The peers that hold more than the borrower does, the most first."""
@@ -101,47 +140,22 @@ class Fleet:
         return sum(await asyncio.gather(*self.start_truncating(cuts)))
 
     def start_truncating(self, cuts: list[pb.Cut]) -> list[asyncio.Future[int]]:
-        return [link.truncate(cuts) for link in self.links.values() if link.state == "ready"]
+        return [link.truncate(cuts) for link in self.connected()]
 
     async def choose_context(self, fare: Fare, known: int) -> Link | None:
         """None if there is no context worker for it, and a generation worker must prefill."""
-        partners = [link.hello.fingerprint for link in await self._generations(None)]
+        partners = [link.hello.fingerprint for link in await self._generations(fare.pin, None)]
         links = [
             link
             for link in self.ready("context")
             if link.hello.fingerprint in partners and known <= _longest_prompt(link.hello)
         ]
-        return self._routers["context"].choose(links, fare) if links else None
+        return self._choose("context", links, fare) if links else None
 
     async def choose_generation(self, fare: Fare, partner: Link | None) -> Link:
-        return self._routers["generation"].choose(await self._generations(partner), fare)
+        return self._choose("generation", await self._generations(fare.pin, partner), fare)
 
-    async def _generations(self, partner: Link | None) -> list[Link]:
-        """Waits for at least one. The deadline is the outage's, so that queued requests do not each wait anew."""
-
-        def usable() -> list[Link]:
-            links = self.ready("generation")
-            return [link for link in links if not partner or link.hello.fingerprint == partner.hello.fingerprint]
-
-        wait_s = self._config.worker_wait_s
-        while not (links := usable()):
-            self._outage_began_s = self._outage_began_s or time.monotonic()
-            self._joined.clear()
-            try:
-                await asyncio.wait_for(self._joined.wait(), self._outage_began_s + wait_s - time.monotonic())
-            except TimeoutError:
-                raise Unavailable(f"waited {wait_s:g} s for a worker: {self.problem()}") from None
-        return links
-
-    def _mismatch(self) -> str:
-        pairs = [(context, generation) for context in self.ready("context") for generation in self.ready("generation")]
-        if not pairs or any(a.hello.fingerprint == b.hello.fingerprint for a, b in pairs):
-            return ""
-        a, b = pairs[0]
-        difference = fingerprint_mismatch(a.hello.fingerprint, b.hello.fingerprint)
-        return f"{a.name} and {b.name} cannot be paired: they differ in {difference}"
-
-    def _check(self, link: Link) -> str:
+    def admit(self, link: Link) -> str:
         fingerprint = link.hello.fingerprint
         if fingerprint.protocol_version != PROTOCOL_VERSION:
             return (
@@ -151,10 +165,61 @@ class Fleet:
             return "its model has another tokenizer than the orchestrator's"
         if link.hello.role != link.role:
             return f"it is a {link.hello.role} worker, but is listed under {link.role}_servers"
-        if link.role == "generation":
-            self._outage_began_s = None
+        if link.role == "generation" and not link.standing.draining:
+            for weights in ("", link.weights_revision):
+                self._outages_began_s.pop(weights, None)
             self._joined.set()
         return ""
+
+    async def vacate(self, link: Link) -> None:
+        weights = link.weights_revision
+        while True:
+            spare = link.role == "context" or any(each.weights_revision == weights for each in self.ready("generation"))
+            if spare:
+                link.interrupt(Moved("drained"))
+            pinned = (pin.weights_revision == weights and not relay.done() for relay, pin in self._pins.items())
+            if not link.legs and (spare or not any(pinned)):
+                return
+            await asyncio.sleep(VACATING_POLL_S)
+
+    def _choose(self, role: RoleName, links: list[Link], fare: Fare) -> Link:
+        link = self._routers[role].choose(links, fare)
+        fare.pin.weights_revision = link.weights_revision
+        return link
+
+    def _with_weights(self, pin: Pin) -> list[Link]:
+        """The workers that the calling relay may use. It is remembered, so that the last of them waits for it."""
+        if relay := asyncio.current_task():
+            self._pins[relay] = pin
+        return [link for link in self.links.values() if pin.weights_revision in ("", link.weights_revision)]
+
+    async def _generations(self, pin: Pin, partner: Link | None) -> list[Link]:
+        """Waits for at least one. The deadline is the outage's, so that queued requests do not each wait anew."""
+
+        def usable(state: str) -> list[Link]:
+            links = [link for link in self._with_weights(pin) if link.role == "generation" and link.state == state]
+            return [link for link in links if not partner or link.hello.fingerprint == partner.hello.fingerprint]
+
+        wait_s = self._config.worker_wait_s
+        while not self._given_up:
+            if links := usable("ready") or (usable("draining") if pin.weights_revision else []):
+                return links
+            began_s = self._outages_began_s.setdefault(pin.weights_revision, time.monotonic())
+            self._joined.clear()
+            try:
+                await asyncio.wait_for(self._joined.wait(), began_s + wait_s - time.monotonic())
+            except TimeoutError:
+                problem = self.problem() or "none has the weights that this answer began with"
+                raise Unavailable(f"waited {wait_s:g} s for a worker: {problem}") from None
+        raise self._given_up
+
+    def _mismatch(self) -> str:
+        pairs = [(context, generation) for context in self.ready("context") for generation in self.ready("generation")]
+        if self.rolling or not pairs or any(a.hello.fingerprint == b.hello.fingerprint for a, b in pairs):
+            return ""
+        a, b = pairs[0]
+        difference = fingerprint_mismatch(a.hello.fingerprint, b.hello.fingerprint)
+        return f"{a.name} and {b.name} cannot be paired: they differ in {difference}"
 
 
 def _longest_prompt(hello: pb.Hello) -> int:

@@ -5,25 +5,28 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import grpc
 
+from baton import control_pb2 as control
 from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 from baton.config.schema import RoleName
+from baton.control_pb2_grpc import ControlStub
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, TOKEN_HEADER, WORKER_SILENCE_S
 from baton.worker_pb2_grpc import WorkerStub
 from orchestrator.hindsight import Hindsight
 from orchestrator.leg import Leg, Traveller, WorkerLost, deliver
 from orchestrator.metrics import Metrics
+from orchestrator.pulls import Pulls
 
 log = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
 
-LinkState = Literal["connecting", "ready", "lost", "refused"]
+LinkState = Literal["connecting", "ready", "draining", "drained", "lost", "refused"]
 
 
 class Member(NamedTuple):
@@ -32,29 +35,56 @@ class Member(NamedTuple):
     address: str
 
 
+class Owner(Protocol):
+    hindsight: Hindsight
+
+    def admit(self, link: "Link") -> str:
+        """Returns why the worker cannot be used, or nothing."""
+
+    async def vacate(self, link: "Link") -> None:
+        """Returns once no sequence needs the worker."""
+
+
 class Link:
-    def __init__(
-        self, member: Member, token: str, metrics: Metrics, hindsight: Hindsight, on_hello: Callable[["Link"], str]
-    ) -> None:
-        """`on_hello` returns why the worker cannot be used, or nothing."""
-        self.name, self.role, self.address = member
+    def __init__(self, member: Member, token: str, metrics: Metrics, owner: Owner) -> None:
+        self.member = member
+        self.role = member.role
+        """As listed, unless the worker has been switched."""
         self.state: LinkState = "connecting"
         self.problem = ""
+        self.last_loss = ""
         self.hello = pb.Hello()
+        self.standing = control.Standing()
+        self.pulls = Pulls()
         self.load = pb.Load()
         self.legs: dict[int, Leg] = {}
         self.keys: set[BlockKey] = set()
         """What the worker holds, in either tier."""
         self.heard_s = time.monotonic()
-        self._hindsight = hindsight
         self._truncations: dict[int, asyncio.Future[int]] = {}
-        self._token = token
+        self._metadata = ((TOKEN_HEADER, token),)
         self._metrics = metrics
-        self._on_hello = on_hello
+        self._owner = owner
         self._ids = itertools.count(1)
         self._orders = pb.Orders()
         self._has_orders = asyncio.Event()
         self._task = asyncio.create_task(self._maintain())
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    @property
+    def address(self) -> str:
+        return self.member.address
+
+    @property
+    def connected(self) -> bool:
+        return self.state in ("ready", "draining", "drained")
+
+    @property
+    def weights_revision(self) -> str:
+        return self.hello.fingerprint.weights_revision
 
     @property
     def prefill_tokens(self) -> int:
@@ -70,6 +100,7 @@ class Link:
         leg = Leg(next(self._ids), self.name, traveller, prefill_tokens)
         self.legs[leg.id] = leg
         resume.leg = leg.id
+        self.pulls.expect(leg.id, resume.lenders)
         self._orders.resumes.append(resume)
         self._has_orders.set()
         if self.role == "generation":
@@ -77,14 +108,23 @@ class Link:
         try:
             yield leg
         finally:
+            self.pulls.forget(leg.id)
             if self.legs.pop(leg.id, None):
                 self._orders.cancels.append(leg.id)
                 self._has_orders.set()
 
     def offer(self, offer: pb.Offer) -> None:
         if offer.leg in self.legs:
+            self.pulls.expect(offer.leg, [offer.lender])
             self._orders.offers.append(offer)
             self._has_orders.set()
+
+    def interrupt(self, error: Exception) -> None:
+        """Raises `error` in every leg that has tokens left to draw here."""
+        for leg in self.legs.values():
+            if not leg.over and not leg.error:
+                leg.error = error
+                leg.changed.set()
 
     def truncate(self, cuts: list[pb.Cut]) -> asyncio.Future[int]:
         """Gives the number of blocks that were freed."""
@@ -117,17 +157,34 @@ class Link:
 
     async def _listen(self, channel: grpc.aio.Channel, silence: asyncio.Timeout) -> str:
         self._orders = pb.Orders()
-        watch = asyncio.create_task(self._watch(silence))
+        tasks = [asyncio.create_task(self._watch(silence))]
         try:
-            async for report in WorkerStub(channel).Attach(self._send(), metadata=((TOKEN_HEADER, self._token),)):
+            standings = ControlStub(channel).Follow(metadata=self._metadata)
+            if not (standing := await standings.read()):
+                return ""
+            async for report in WorkerStub(channel).Attach(self._send(), metadata=self._metadata):
                 self.heard_s = time.monotonic()
-                if report.HasField("hello") and (problem := self._greet(report.hello)):
-                    return problem
+                if report.HasField("hello"):
+                    if problem := self._greet(standing, report.load):
+                        return problem
+                    tasks.append(asyncio.create_task(self._follow(standings)))
                 self._receive(report)
             return ""
         finally:
-            watch.cancel()
+            for task in tasks:
+                task.cancel()
             self._lose_state()  # Before anything else can run, so that no leg is sent down a dead stream.
+
+    async def _follow(self, standings: Any) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `_listen` learns of it too.
+            while True:
+                if self.state == "draining":
+                    await self._owner.vacate(self)
+                    self.state = "drained"
+                await standings.write(control.Complied())
+                if not (standing := await standings.read()):
+                    return
+                self._greet(standing, self.load)
 
     async def _send(self) -> AsyncIterator[pb.Orders]:
         self._has_orders = has_orders = asyncio.Event()
@@ -146,15 +203,19 @@ class Link:
             self._has_orders.set()
         silence.reschedule(0)
 
-    def _greet(self, hello: pb.Hello) -> str:
-        if hello.incarnation != self.hello.incarnation:
-            self.load = pb.Load()
-        self.hello = hello
-        if problem := self._on_hello(self):
+    def _greet(self, standing: control.Standing, load: pb.Load) -> str:
+        known = self.hello.incarnation
+        self.hello, self.standing = standing.hello, standing
+        self.role = cast(RoleName, self.hello.role) if standing.switched else self.member.role
+        self._metrics.greet(self.name, self.role, restarted=known not in ("", self.hello.incarnation))
+        if known != self.hello.incarnation:
+            # What a worker did before this orchestrator began was counted by the one before.
+            self.load = load if standing.age_s > self._metrics.age_s else pb.Load()
+        if problem := self._owner.admit(self):
             self.state = "refused"
             return problem
-        log.info("%s is ready at %s", self.name, self.address)
-        self.state, self.problem = "ready", ""
+        self.state, self.problem = "draining" if standing.draining else "ready", ""
+        log.info("%s is %s at %s, in the %s role", self.name, self.state, self.address, self.role)
         return ""
 
     def _receive(self, report: pb.Report) -> None:
@@ -162,19 +223,20 @@ class Link:
         self.load = report.load
         for started in report.started:
             self._metrics.count_transfers(started)
+            self.pulls.note(started)
         deliver(report, self.legs)
         if report.HasField("cache"):
             self.keys.update(report.cache.stored)
             self.keys.difference_update(report.cache.evicted, report.cache.truncated)
-            self._hindsight.note(report.cache)
+            self._owner.hindsight.note(report.cache)
         for truncation, blocks in report.freed.items():
             if not (freed := self._truncations.pop(truncation)).done():
                 freed.set_result(blocks)
 
     def _lose_state(self) -> None:
-        if self.state == "ready":
+        if self.connected:
             self.state = "lost"
-        self._hindsight.note_lost(self.keys)
+        self._owner.hindsight.note_lost(self.keys)
         self.keys = set()
         while self._truncations:
             if not (freed := self._truncations.popitem()[1]).done():
@@ -186,7 +248,9 @@ class Link:
             leg.changed.set()
 
     def _lose(self, problem: str) -> None:
-        expected = self.state == "connecting" and "token" not in problem
+        expected = self.standing.draining or (self.state == "connecting" and "token" not in problem)
+        if self.state == "lost" and not self.problem:
+            self.last_loss = "it was drained" if self.standing.draining else f"its stream was lost: {problem}"
         if not expected and not self.problem and not self._task.cancelling():
             log.warning("%s at %s cannot be used: %s", self.name, self.address, problem)
         self.problem = problem

@@ -1,6 +1,7 @@
 """An entry for each request: kept a while for `/requests/{id}`, and written to a file if asked. It holds no text."""
 
 import dataclasses
+import itertools
 import logging
 import time
 from collections import OrderedDict
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import orjson
 
-from baton.errors import ConfigError, NotFound
+from baton.errors import ConfigError
 from orchestrator.answer import Answer
+from orchestrator.metrics import Metrics
 from orchestrator.text.template import Json
 
 REMEMBERED_ENTRIES = 10_000
@@ -19,12 +21,11 @@ STAGES = "queue", "prefill", "hand_off"
 
 
 class RequestLog:
-    def __init__(self, path: str | None) -> None:
+    def __init__(self, path: Path | None, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._entries: OrderedDict[str, Json] = OrderedDict()
         try:
-            self._file = (
-                RotatingFileHandler(Path(path).expanduser(), "a", FILE_BYTES, OLD_FILES, "utf-8") if path else None
-            )
+            self._file = RotatingFileHandler(path, "a", FILE_BYTES, OLD_FILES, "utf-8") if path else None
         except OSError as error:
             raise ConfigError(f"cannot write the request_log {path}: {error.strerror}") from None
 
@@ -36,7 +37,7 @@ class RequestLog:
         }
         ends_s["decode" if "prefill" in ends_s else STAGES[len(ends_s) - 1]] = time.monotonic()
         starts_s = [answer.arrived_s, *ends_s.values()]
-        entry = {
+        entry: Json = {
             "id": response_id,
             "request_id": request_id,
             "arrived_s": round(relay.record.arrived_s, 3),
@@ -49,6 +50,9 @@ class RequestLog:
             **answer.usage._asdict(),
             "materialization": dataclasses.asdict(answer.materializations[0]),
         }
+        if outcome == "success":
+            for stage, seconds in entry["stages_s"].items():
+                self._metrics.stages.labels(stage).observe(seconds)
         for name in filter(None, [request_id, response_id]):
             self._entries.pop(name, None)
             self._entries[name] = entry
@@ -57,12 +61,13 @@ class RequestLog:
         if self._file:
             self._file.handle(logging.makeLogRecord({"msg": orjson.dumps(entry).decode()}))
 
-    def find(self, name: str) -> Json:
-        if name not in self._entries:
-            raise NotFound(
-                f"no request with the id {name[:200]!r} is known; the last {REMEMBERED_ENTRIES:,} to end are kept"
-            )
-        return self._entries[name]
+    def find(self, name: str) -> Json | None:
+        return self._entries.get(name)
+
+    def recent(self, count: int) -> list[Json]:
+        """The last to end, the newest first."""
+        entries = (entry for name, entry in reversed(self._entries.items()) if name == entry["id"])
+        return list(itertools.islice(entries, count))
 
     def close(self) -> None:
         if self._file:

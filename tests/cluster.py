@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton import keys
 from baton.config.reader import overlay
 from baton.config.schema import ROLES, Config
 from baton_cli.hosting import start_worker
@@ -96,14 +97,17 @@ def make_config(model, *, both=None, context=None, generation=None, **settings):
 class Api:
     """A client of a running cluster."""
 
-    def __init__(self, url):
+    def __init__(self, url, key=None):
         self.url = url
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+        self._headers = {"x-api-key": key} if key else {}
 
     def open(self, path, body=None, headers=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers or {}), timeout=200)
+            return urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers or self._headers), timeout=200
+            )
         except urllib.error.HTTPError as refusal:
             return refusal
 
@@ -142,6 +146,9 @@ class Api:
             ]
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
+    def change(self, name, **order):
+        return self.call(f"/_control/{name}", order, {"x-api-key": keys.known_keys(keys.ADMIN_KEY)[0]})
+
     def healthy(self):
         with contextlib.suppress(OSError):
             return self.call("/health")[0] == 200
@@ -167,8 +174,9 @@ class Cluster(Api):
         self._loop = asyncio.new_event_loop()
         self._stack = contextlib.AsyncExitStack()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        self.fleet, port = self.run(self._stack.enter_async_context(run_orchestrator(self.config, TOKEN)))
-        super().__init__(f"http://127.0.0.1:{port}")
+        self.orchestrator = self.run(self._stack.enter_async_context(run_orchestrator(self.config, TOKEN)))
+        self.fleet = self.orchestrator.fleet
+        super().__init__(f"http://127.0.0.1:{self.orchestrator.port}")
 
     def __enter__(self):
         for role in ROLES:

@@ -7,6 +7,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -14,6 +15,7 @@ import grpc
 from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config
+from baton.control_pb2_grpc import add_ControlServicer_to_server
 from baton.errors import BatonError
 from baton.grammar import GrammarCompiler
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, join_address
@@ -28,6 +30,7 @@ from worker_engine.role import Role
 from worker_engine.runner import Runner
 from worker_engine.scheduler import Scheduler
 from worker_engine.service import WorkerService
+from worker_engine.standing import Standing
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,19 @@ LONGEST_STEP_S = 300.0
 class Worker:
     """Serves from when it is constructed until it is closed."""
 
-    def __init__(self, config: Config, role: Role, *, host: str, port: int, token: str, gpu_share: float = 1.0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        role: Role,
+        roles: Mapping[str, Role],
+        *,
+        host: str,
+        port: int,
+        token: str,
+        gpu_share: float,
+    ) -> None:
+        """It starts in `role`, whose section of the config sizes it for good, and can be switched to any of `roles`."""
+        self._config, self._roles = config, roles
         servers = config.servers(role.name)
         self._server = grpc.server(ThreadPoolExecutor(MAX_CALLS, "grpc"), options=GRPC_OPTIONS)
         try:
@@ -55,12 +70,11 @@ class Worker:
         grammars.warm_up()
         runner.warm_up()
         pool = BlockPool(runner.blocks, reuse=servers.kv_cache_config.enable_block_reuse)
-        drafts = 0 if role.hands_off else config.generation_servers.speculative_config.max_draft_len
-        limits = runner.limits(drafts)
+        limits = runner.limits(self._drafts(role))
         self.engine = Engine(Scheduler(Cache(pool, runner.host_blocks), role, limits), runner)
         self._transports = Transports(host, token, tcp_only=servers.cache_transceiver_config.backend == "TCP")
         self._loans = Loans(self.engine, self._transports, token)
-        hello = pb.Hello(
+        self._hello = hello = pb.Hello(
             incarnation=secrets.token_hex(8),
             role=role.name,
             host=socket.gethostname(),
@@ -73,6 +87,8 @@ class Worker:
         )
         self._service = WorkerService(self.engine, self._loans, grammars, hello, token)
         add_WorkerServicer_to_server(self._service, self._server)
+        self.standing = Standing(self.engine, hello, token, self._take_role)
+        add_ControlServicer_to_server(self.standing, self._server)
 
         self._closed = threading.Event()
         self._loop = threading.Thread(target=self._run_engine, name="engine", daemon=True)
@@ -82,6 +98,12 @@ class Worker:
         self._server.start()
         gc.freeze()  # A full collection would otherwise walk all of torch and Numba, in the middle of a step.
 
+    @property
+    def pool_bytes_on_host(self) -> int:
+        """What the pools will take of the host's memory once they have filled."""
+        pools = self.engine.runner.memory, self.engine.runner.host_memory
+        return sum(pool.bytes.nbytes for pool in pools if pool.bytes.is_cpu)
+
     def close(self) -> None:
         self._closed.set()
         self._watchdog.join()
@@ -90,6 +112,16 @@ class Worker:
         self._loop.join(timeout=BLOCKED_S)
         self._loans.close()
         self._transports.port.close()
+
+    def _drafts(self, role: Role) -> int:
+        return 0 if role.hands_off else self._config.generation_servers.speculative_config.max_draft_len
+
+    def _take_role(self, name: str) -> None:
+        """The weights and the cache stay: a role is only a policy."""
+        with self.engine.scheduling() as scheduler:
+            scheduler.role = self._roles[name]
+            scheduler.limits = self.engine.runner.limits(self._drafts(scheduler.role))
+        self._hello.role = name
 
     def _run_engine(self) -> None:
         try:

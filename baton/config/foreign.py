@@ -68,15 +68,37 @@ ONLY_VALUE = {
 OTHER_BACKENDS = {"NIXL", "UCX", "MPI"}
 
 VLLM_NAMES = {
+    "api_server_count": "num_orchestrators",
     "block_size": "kv_cache_config.tokens_per_block",
+    "data_parallel_size": "generation_servers.num_instances",
     "enable_prefix_caching": "kv_cache_config.enable_block_reuse",
     "gpu_memory_utilization": "kv_cache_config.free_gpu_memory_fraction",
     "host": "hostname",
     "kv_cache_dtype": "kv_cache_config.dtype",
+    "kv_cache_memory_bytes": "kv_cache_config.max_tokens",
+    "kv_offloading_size": "kv_cache_config.host_cache_size",
     "kv_transfer_config": "cache_transceiver_config",
     "max_model_len": "max_seq_len",
     "max_num_batched_tokens": "max_num_tokens",
     "max_num_seqs": "max_batch_size",
+    "model_tag": "model",
+    "no_enable_prefix_caching": "kv_cache_config.enable_block_reuse",
+    "num_gpu_blocks_override": "kv_cache_config.max_tokens",
+    "num_speculative_tokens": "speculative_config.max_draft_len",
     "swap_space": "kv_cache_config.host_cache_size",
     "tool_call_parser": "tool_parser",
+}
+
+# vLLM's options for which Baton has no key.
+VLLM_ADVICE = {
+    "api_key": "the key goes in the environment, as BATON_API_KEY",
+    "disable_log_requests": "no log holds a prompt",
+    "disable_log_stats": "figures go to /metrics and to no log",
+    "distributed_executor_backend": "`baton serve` always places its workers with Ray",
+    "download_dir": "HF_HOME in the environment says where models are kept",
+    "enable_auto_tool_choice": "tool calls are always on",
+    "enforce_eager": "each worker decides where it uses graphs",
+    "hf_token": "the token goes in the environment, as HF_TOKEN",
+    "scheduling_policy": "a request's `priority` always counts",
+    "seed": "each request has its own `seed`",
 }

@@ -109,7 +109,7 @@ class _Reader:
                 self._backends[value.upper()] = None
                 kept[key] = "DEFAULT"
             elif key in fields:
-                inner = _section_in(fields[key].annotation)
+                inner = section_in(fields[key].annotation)
                 if value is not None:
                     kept[key] = self.sift(value, inner, (*place, key)) if inner and isinstance(value, dict) else value
             elif key in foreign.NO_EFFECT.get("" if holds_servers else place[-1], ()):
@@ -151,7 +151,7 @@ class _Reader:
             yield name.start_mark.line + 1
 
 
-def _section_in(annotation: Any) -> type[Section] | None:
+def section_in(annotation: Any) -> type[Section] | None:
     kinds = (annotation, *get_args(annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
@@ -160,14 +160,15 @@ def _explain_unknown(key: str, known: list[str]) -> str:
     name = key.lstrip("-").replace("-", "_").lower()
     if name in foreign.VLLM_NAMES:
         return f"is vLLM's name; Baton's is {foreign.VLLM_NAMES[name]}"
-    if name not in known:
-        if name in Config.model_fields:
-            return "belongs at the top level only"
-        for parent, field in GenerationServerConfig.model_fields.items():
-            if name == parent:
-                return (
-                    "belongs under generation_servers" if "urls" in known else "belongs directly under a server section"
-                )
-            if (inner := _section_in(field.annotation)) and name in inner.model_fields:
-                return f"belongs under {parent}"
+    if name in foreign.VLLM_ADVICE:
+        return f"is vLLM's option; remove it, as {foreign.VLLM_ADVICE[name]}"
+    if name in known:
+        return f"is spelled {name} here"
+    if name in Config.model_fields:
+        return "belongs at the top level only"
+    for parent, field in GenerationServerConfig.model_fields.items():
+        if name == parent:
+            return "belongs under generation_servers" if "urls" in known else "belongs directly under a server section"
+        if (inner := section_in(field.annotation)) and name in inner.model_fields:
+            return f"belongs under {parent}"
     return f"is not a known key; did you mean {difflib.get_close_matches(name, known, n=1, cutoff=0)[0]}?"

@@ -1,45 +1,14 @@
-"""Every config key, with its type and default."""
+"""Every config key, with its type, default and meaning. `make docs` writes the reference from this."""
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
 
-from baton.protocol import split_address
+from baton.config.spelling import Addresses, Amount, Count, Duration, Names, Number, Positive, any_case, listed
 
 RoleName = Literal["context", "generation"]
 ROLES: tuple[RoleName, ...] = get_args(RoleName)
-
-
-def _number(value: Any) -> Any:
-    """YAML reads `1e9` as text, and `yes` as a boolean that would pass for 1."""
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    try:
-        return float(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
-
-
-def _any_case(kind: Any, **aliases: str) -> BeforeValidator:
-    spellings = {choice.lower(): choice for choice in get_args(kind)} | aliases
-    return BeforeValidator(lambda value: spellings.get(value.lower(), value) if isinstance(value, str) else value)
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _address(url: str) -> str:
-    address = url.removeprefix("http://").rstrip("/")
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < split_address(address)[1] < 65536:
-        raise ValueError("should be host:port")
-    return address
-
-
-Number = BeforeValidator(_number)
-Count = Annotated[int, Field(ge=0), Number]
-Positive = Annotated[int, Field(ge=1), Number]
+MAX_INSTANCES = 4096
 
 Device = Literal["auto", "cuda", "cpu", "simulated"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -52,24 +21,33 @@ DecodingType = Literal["NGram"]
 ToolParser = Literal["auto", "hermes", "llama3", "mistral"]
 ReasoningParser = Literal["auto", "think", "none"]
 
-AnyDtype = Annotated[Dtype, _any_case(Dtype, fp32="float32", bf16="bfloat16", fp16="float16", half="float16")]
+AnyDtype = Annotated[Dtype, any_case(Dtype, fp32="float32", bf16="bfloat16", fp16="float16", half="float16")]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
 
 class RouterConfig(Section):
-    type: Annotated[RouterType, _any_case(RouterType)] = "kv_cache_aware"
+    type: Annotated[RouterType, any_case(RouterType)] = "kv_cache_aware"
+    """See [routing](cache.md#routing)."""
 
 
 class KvCacheConfig(Section):
     tokens_per_block: Annotated[Positive, Field(le=1024)] = 16
+    """Must be equal in both sections."""
     max_tokens: Positive | None = None
+    """The pool's size. Without it, a CPU pool holds 65,536 tokens, within a quarter of memory."""
     free_gpu_memory_fraction: Annotated[float, Field(gt=0, le=1), Number] = 0.9
+    """Without `max_tokens`, sizes a GPU's pool from what is left of the worker's share."""
     host_cache_size: Annotated[ByteSize, Field(ge=0), Number] = ByteSize(0)
+    """The [host tier](cache.md#tiers), in bytes or as `8GiB`."""
     enable_block_reuse: bool = True
+    """Whether a prompt reuses the blocks of earlier ones."""
     dtype: AnyDtype = "auto"
+    """`auto` follows the top-level `dtype`. Must be equal in both sections."""
 
     @model_validator(mode="after")
     def _holds_a_block(self) -> Self:
@@ -79,26 +57,38 @@ class KvCacheConfig(Section):
 
 
 class SchedulerConfig(Section):
-    capacity_scheduler_policy: Annotated[CapacityPolicy, _any_case(CapacityPolicy)] = "MAX_UTILIZATION"
+    capacity_scheduler_policy: Annotated[CapacityPolicy, any_case(CapacityPolicy)] = "MAX_UTILIZATION"
+    """The first preempts when the pool is full. The second admits only what fits with its `max_tokens`."""
 
 
 class TransceiverConfig(Section):
-    backend: Annotated[Backend, _any_case(Backend)] = "DEFAULT"
+    backend: Annotated[Backend, any_case(Backend)] = "DEFAULT"
+    """`TCP` forces the path between hosts. `NIXL`, `UCX` and `MPI` mean `DEFAULT`."""
 
 
 class SpeculativeConfig(Section):
-    decoding_type: Annotated[DecodingType, _any_case(DecodingType)] = "NGram"
+    decoding_type: Annotated[DecodingType, any_case(DecodingType)] = "NGram"
+    """Where drafts come from."""
     max_draft_len: Count = 4
+    """The most [draft tokens](architecture.md#the-engine) in a step; 0 turns them off."""
 
 
 class ServerConfig(Section):
-    num_instances: Annotated[Count, Field(le=4096)] = 1
-    urls: Annotated[list[Annotated[str, AfterValidator(_address)]], BeforeValidator(_listed)] = []
+    num_instances: Annotated[Count, Field(le=MAX_INSTANCES)] = 1
+    """As many as `urls`, if those are given. 0 context workers turns disaggregation off."""
+    urls: Addresses = []
+    """`host:port` of each worker; optional under `baton serve`."""
+    resources: dict[str, Amount] = {}
+    """The [Ray resources](deploying.md#placement) that each worker takes, such as `{GPU: 1, context: 1}`."""
     router: RouterConfig = RouterConfig()
     tensor_parallel_size: Positive = 1
+    """`baton check` accepts more than 1, but it cannot be served."""
     max_batch_size: Positive = 256
+    """Sequences running at once."""
     max_num_tokens: Positive = 8192
+    """Per step. On CPU a step is at most 144 tokens a core, or `max_batch_size` if that is more."""
     max_seq_len: Annotated[Positive, Field(ge=2)] | None = None
+    """Prompt and answer together. The model's own limit applies in any case."""
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     cache_transceiver_config: TransceiverConfig = TransceiverConfig()
@@ -106,55 +96,102 @@ class ServerConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _one_instance_for_each_url(cls, keys: Any) -> Any:
-        if isinstance(keys, dict) and isinstance(urls := _listed(keys.get("urls")), list) and urls:
+        if isinstance(keys, dict) and isinstance(urls := listed(keys.get("urls")), list) and urls:
             return {"num_instances": len(urls)} | keys
         return keys
 
     @model_validator(mode="after")
-    def _urls_match_instances(self) -> Self:
+    def _can_be_placed(self) -> Self:
         if self.urls and len(self.urls) != self.num_instances:
             raise ValueError(f"num_instances is {self.num_instances}, but urls lists {len(self.urls)}")
+        if self.resources.get("GPU", 0) > self.tensor_parallel_size:
+            raise ValueError(f"resources.GPU is {self.resources['GPU']:g}; a worker uses {self.tensor_parallel_size}")
         return self
 
 
 class GenerationServerConfig(ServerConfig):
-    num_instances: Annotated[Positive, Field(le=4096)] = 1
+    num_instances: Annotated[Positive, Field(le=MAX_INSTANCES)] = 1
     speculative_config: SpeculativeConfig = SpeculativeConfig()
 
 
 class ConditionalDisaggConfig(Section):
     max_local_prefill_length: Count = 0
+    """With at most this many uncached tokens, a prompt is computed where it will decode."""
 
 
 class SimulationConfig(Section):
-    speedup: Annotated[float, Field(ge=0), Number] = 1.0
+    speedup: Amount = 1.0
+    """For `device: simulated`."""
+
+
+class AutoscalingConfig(Section):
+    max_workers: Annotated[Positive, Field(le=MAX_INSTANCES)]
+    """Of both roles together. Setting it turns the [autoscaler](changing.md#the-autoscaler) on."""
+    min_context_workers: Positive = 1
+    """It never goes below this."""
+    min_generation_workers: Positive = 1
+    """It never goes below this."""
+    time_to_first_token_s: Duration = 1.0
+    """The target for the 90th percentile, which context workers hold."""
+    inter_token_latency_s: Duration = 0.05
+    """The target for the 90th percentile, which generation workers hold."""
+    interval_s: Duration = 10.0
+    """How often it looks."""
 
 
 class Config(Section):
     model: str | None = None
+    """A hub name or a folder."""
     revision: str = "main"
-    served_model_name: Annotated[list[str], BeforeValidator(_listed)] = []
+    """A branch, tag or commit on the hub."""
+    served_model_name: Names = []
+    """One name or a list. Without it, `model` as written."""
     chat_template: str | None = None
-    tool_parser: Annotated[ToolParser, _any_case(ToolParser, qwen3="hermes", llama3_json="llama3")] = "auto"
-    reasoning_parser: Annotated[ReasoningParser, _any_case(ReasoningParser, qwen3="think", deepseek_r1="think")] = (
-        "auto"
-    )
+    """A Jinja file, in place of the model's template."""
+    tool_parser: Annotated[ToolParser, any_case(ToolParser, qwen3="hermes", llama3_json="llama3")] = "auto"
+    """The format of [tool calls](api.md#tools-and-reasoning)."""
+    reasoning_parser: Annotated[ReasoningParser, any_case(ReasoningParser, qwen3="think", deepseek_r1="think")] = "auto"
+    """How reasoning is told from the answer."""
     hostname: Annotated[str, Field(min_length=1)] = "localhost"
+    """Where HTTP listens. Beyond loopback, [keys](running.md#keys) are needed."""
     port: Annotated[Count, Field(le=65535)] = 8000
-    device: Annotated[Device, _any_case(Device)] = "auto"
+    """0 picks a free one."""
+    ssl_certfile: str | None = None
+    """A PEM certificate chain. With it, the port speaks [TLS](running.md#tls) only."""
+    ssl_keyfile: str | None = None
+    """Its private key, unless that is in the same file."""
+    device: Annotated[Device, any_case(Device)] = "auto"
+    """With `cuda`, a missing GPU or a broken driver is an error. `simulated` cannot be served."""
     dtype: AnyDtype = "auto"
-    load_format: Annotated[LoadFormat, _any_case(LoadFormat)] = "auto"
+    """`auto` is the checkpoint's. On CPU it is the type of the weights and KV; sums are float32."""
+    load_format: Annotated[LoadFormat, any_case(LoadFormat)] = "auto"
+    """`dummy` makes seeded random weights from `config.json` alone."""
     gen_strip_message_history: bool = False
+    """See [history](cache.md#message-history). Not allowed in a section."""
     gather_generation_logits: bool = False
-    allowed_media_domains: Annotated[list[str], BeforeValidator(_listed)] = []
-    schedule_style: Annotated[ScheduleStyle, _any_case(ScheduleStyle)] = "context_first"
+    """Lets requests set `return_generation_logits`, which is otherwise refused."""
+    allowed_media_domains: Names = []
+    """Hosts from which picture URLs are fetched. With none, pictures come only as `data:` URLs."""
+    schedule_style: Annotated[ScheduleStyle, any_case(ScheduleStyle)] = "context_first"
+    """See [routing](cache.md#routing)."""
     conditional_disagg_config: ConditionalDisaggConfig | None = None
     max_retries: Count = 2
+    """How many workers a request may lose."""
     max_queued_requests: Positive = 4096
-    worker_wait_s: Annotated[float, Field(ge=0), Number] = 120.0
-    queue_wait_s: Annotated[float, Field(gt=0), Number] = 600.0
-    num_orchestrators: Positive = 1
+    """With this many sequences waiting at one orchestrator, its requests get 429."""
+    worker_wait_s: Amount = 120.0
+    """How long a request waits when there is no generation worker."""
+    queue_wait_s: Duration = 600.0
+    """How long a request waits for room on a worker."""
+    placement_wait_s: Duration = 60.0
+    """How long a new worker waits for its `resources` on a Ray cluster."""
+    shutdown_timeout_s: Amount = 30.0
+    """How long requests in flight get to finish after SIGTERM or `baton stop`."""
+    num_orchestrators: Annotated[Positive, Field(le=256)] = 1
+    """How many [processes share the HTTP port](changing.md#several-orchestrators) under `baton serve`."""
     request_log: str | None = None
+    """A file for [a JSON line about each request](cache.md#explanations), rotated at 100 MiB."""
+    autoscaling: AutoscalingConfig | None = None
     simulation: SimulationConfig = SimulationConfig()
     context_servers: ServerConfig = ServerConfig()
     generation_servers: GenerationServerConfig = GenerationServerConfig()
@@ -172,6 +209,27 @@ class Config(Section):
         urls = context.urls + generation.urls
         if repeated := [url for url in urls if urls.count(url) > 1]:
             raise ValueError(f"urls lists {repeated[0]} twice; each worker needs its own")
+        return self
+
+    @model_validator(mode="after")
+    def _key_has_a_certificate(self) -> Self:
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ValueError("ssl_keyfile is set, but ssl_certfile is not; TLS needs the certificate too")
+        return self
+
+    @model_validator(mode="after")
+    def _starts_within_bounds(self) -> Self:
+        context, generation = (self.servers(role).num_instances for role in ROLES)
+        if (bounds := self.autoscaling) and not (
+            context >= bounds.min_context_workers
+            and generation >= bounds.min_generation_workers
+            and context + generation <= bounds.max_workers
+        ):
+            raise ValueError(
+                f"num_instances are {context} and {generation}, but autoscaling keeps at least "
+                f"{bounds.min_context_workers} and {bounds.min_generation_workers}, and at most "
+                f"{bounds.max_workers} in all; start within those bounds"
+            )
         return self
 
     def servers(self, role: RoleName) -> ServerConfig:

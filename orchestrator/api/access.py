@@ -1,8 +1,8 @@
-"""Who may call what. On loopback with no API key set, no key is needed; otherwise all but the probes need one."""
+"""Who may call what. On loopback with no API key set, only changes need a key; otherwise all but the probes do."""
 
 import hmac
 import ipaddress
-from enum import Enum
+from enum import Enum, auto
 
 from aiohttp import web
 from yarl import URL
@@ -12,12 +12,20 @@ from baton.errors import Unauthorized
 
 
 class Level(Enum):
-    """The keys that open a route."""
+    OPEN = auto()
+    API = auto()
+    METRICS = auto()
+    ADMIN = auto()
+    CONTROL = auto()
+    """Needs its key even where the others need none."""
 
-    OPEN = ()
-    API = keys.API_KEY, keys.ADMIN_KEY
-    METRICS = keys.METRICS_KEY, keys.ADMIN_KEY
-    ADMIN = (keys.ADMIN_KEY,)
+
+OPENED_BY = {
+    Level.API: (keys.API_KEY, keys.ADMIN_KEY),
+    Level.METRICS: (keys.METRICS_KEY, keys.ADMIN_KEY),
+    Level.ADMIN: (keys.ADMIN_KEY,),
+    Level.CONTROL: (keys.ADMIN_KEY,),
+}
 
 
 def is_loopback(host: str) -> bool:
@@ -29,7 +37,7 @@ def is_loopback(host: str) -> bool:
 
 def needed_variables(hostname: str) -> tuple[str, ...]:
     needed = keys.given_keys(keys.API_KEY) or not is_loopback(hostname)
-    return (keys.API_KEY, keys.METRICS_KEY, keys.ADMIN_KEY) if needed else ()
+    return (keys.API_KEY, keys.METRICS_KEY, keys.ADMIN_KEY) if needed else (keys.ADMIN_KEY,)
 
 
 class Access:
@@ -39,14 +47,15 @@ class Access:
     def check(self, request: web.Request, level: Level) -> None:
         if level is Level.OPEN:
             return
-        if not self._keys:
+        if keys.API_KEY not in self._keys:
             _refuse_outsiders(request)
-            return
+            if level is not Level.CONTROL:
+                return
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         given = [request.headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""]
-        valid = [key.encode() for variable in level.value for key in self._keys[variable]]
+        valid = [key.encode() for variable in OPENED_BY[level] for key in self._keys[variable]]
         if not any(hmac.compare_digest(each.encode(errors="replace"), key) for each in given for key in valid):
-            problem = f"this route needs {' or '.join(level.value)}, as `Authorization: Bearer` or `x-api-key`"
+            problem = f"this route needs {' or '.join(OPENED_BY[level])}, as `Authorization: Bearer` or `x-api-key`"
             raise Unauthorized(problem, code="invalid_api_key")
 
 
@@ -58,7 +67,7 @@ def _refuse_outsiders(request: web.Request) -> None:
         local = is_loopback(URL(f"http://{request.host}").host or "")
     except ValueError:
         local = False
-    if forwarded or not local or headers.get("Origin") not in (None, f"http://{request.host}"):
+    if forwarded or not local or headers.get("Origin") not in (None, f"{request.scheme}://{request.host}"):
         raise Unauthorized(
             f"requests through a proxy or from another site need a key; set {keys.API_KEY} on the server"
         )

@@ -1,35 +1,37 @@
 """Every route, with the key that it needs."""
 
+import asyncio
 import functools
 import logging
-import os
-import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from baton import __version__
-from baton.errors import ApiError, QueueFull
+from baton.errors import ApiError, QueueFull, Unavailable
 from orchestrator import truncation
-from orchestrator.api import generating, messages, tokens
+from orchestrator.api import generating, messages, operating, tokens
 from orchestrator.api.access import Access, Level
 from orchestrator.api.inference import Inference, unknown_model
+from orchestrator.api.operating import Handler, Route
 from orchestrator.api.wire import MAX_BODY_BYTES, json_response, openai_error
+from orchestrator.changes import Changes
 from orchestrator.fleet import Capacity
+from orchestrator.overview import Overview
 from orchestrator.prompts import Prompts
 from orchestrator.text.template import Json
 
 log = logging.getLogger(__name__)
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+UNDER_WAY = web.AppKey("under_way", set[asyncio.Future[None]])
+"""A future for each request that runs the model, which is done when the request is."""
 
 
-def create_app(inference: Inference, access: Access) -> web.Application:
+def create_app(inference: Inference, overview: Overview, changes: Changes, access: Access) -> web.Application:
     routes = Routes(inference)
-    table: list[tuple[str, str, Level, Handler]] = [
-        *(("POST", path, Level.API, handler) for path, handler in generating.handlers(inference).items()),
+    table: list[Route] = [
+        *(("POST", path, Level.API, routes.tracked(each)) for path, each in generating.handlers(inference).items()),
         ("POST", "/v1/messages/count_tokens", Level.API, routes.count_tokens),
         ("POST", "/tokenize", Level.API, routes.tokenize),
         ("POST", "/detokenize", Level.API, routes.detokenize),
@@ -46,13 +48,10 @@ def create_app(inference: Inference, access: Access) -> web.Application:
         ("GET", "/health", Level.OPEN, routes.health),
         ("GET", "/live", Level.OPEN, routes.live),
         ("GET", "/version", Level.OPEN, routes.version),
-        ("GET", "/metrics", Level.METRICS, routes.metrics),
-        ("GET", "/prometheus/metrics", Level.METRICS, routes.metrics),
-        ("GET", "/cluster_info", Level.ADMIN, routes.cluster_info),
-        ("GET", "/slots", Level.ADMIN, routes.slots),
-        ("GET", "/requests/{id:.+}", Level.ADMIN, routes.request_entry),
+        *operating.routes(overview, changes),
     ]
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_word_errors])
+    app[UNDER_WAY] = routes.under_way
     app.add_routes(web.route(method, path, _guard(access, level, handler)) for method, path, level, handler in table)
     return app
 
@@ -92,8 +91,23 @@ class Routes:
     def __init__(self, inference: Inference) -> None:
         self._read, self._prompts = inference.read, inference.prompts
         self._track, self._fleet = inference.track, inference.track.fleet
-        self._request_log = inference.request_log
         self._started_s = int(time.time())
+        self.under_way: set[asyncio.Future[None]] = set()
+
+    def tracked(self, handler: Handler) -> Handler:
+        """A server that is stopping waits for such requests, and takes no more, even on an open connection."""
+
+        async def tracking(request: web.Request) -> web.StreamResponse:
+            if self._fleet.stopping:
+                raise Unavailable(self._fleet.problem())
+            self.under_way.add(ended := asyncio.Future[None]())
+            try:
+                return await handler(request)
+            finally:
+                self.under_way.remove(ended)
+                ended.set_result(None)
+
+        return tracking
 
     async def tokenize(self, request: web.Request) -> web.Response:
         limit = self._fleet.capacity().max_seq_len
@@ -114,27 +128,6 @@ class Routes:
         capacity = self._fleet.capacity()
         asked = await self._read(request, lambda fields, _: understand(fields, self._prompts, capacity))
         return json_response(await truncation.carry_out(asked, self._track))
-
-    async def request_entry(self, request: web.Request) -> web.Response:
-        return json_response(self._request_log.find(request.match_info["id"]))
-
-    async def slots(self, request: web.Request) -> web.Response:
-        def tier(free: int, cached: int, active: int) -> Json:
-            return {"free_blocks": free, "cached_blocks": cached, "active_blocks": active}
-
-        workers = [
-            {
-                "id": link.name,
-                "role": link.role,
-                "tokens_per_block": link.hello.fingerprint.tokens_per_block,
-                "reusable_tokens": len(link.keys) * link.hello.fingerprint.tokens_per_block,
-                "device": tier(link.load.free_blocks, link.load.cached_blocks, link.load.active_blocks),
-                "host": tier(link.load.host_free_blocks, link.load.host_cached_blocks, link.load.host_active_blocks),
-            }
-            for link in self._fleet.links.values()
-            if link.state == "ready"
-        ]
-        return json_response({"workers": workers})
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response(
@@ -157,31 +150,6 @@ class Routes:
 
     async def version(self, request: web.Request) -> web.Response:
         return json_response({"version": __version__})
-
-    async def metrics(self, request: web.Request) -> web.Response:
-        loads = [(link.name, link.role, link.load) for link in self._fleet.links.values() if link.state == "ready"]
-        body = self._track.metrics.render(loads, len(self._track.relays))
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
-
-    async def cluster_info(self, request: web.Request) -> web.Response:
-        workers = [
-            {
-                "id": link.name,
-                "role": link.role,
-                "host": link.hello.host or None,
-                "pid": link.hello.pid or None,
-                "state": link.state,
-                "problem": link.problem or None,
-                "address": link.address,
-                "incarnation": link.hello.incarnation or None,
-                "device": link.hello.device or None,
-                "pool_tokens": link.hello.pool_tokens or None,
-            }
-            for link in self._fleet.links.values()
-        ]
-        return json_response(
-            {"workers": workers, "orchestrators": [{"host": socket.gethostname(), "pid": os.getpid()}]}
-        )
 
     def _describe(self, name: str) -> Json:
         lengths = [link.hello.max_seq_len for link in self._fleet.ready("generation")]

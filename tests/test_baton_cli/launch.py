@@ -55,3 +55,9 @@ class Launched(contextlib.AbstractContextManager):
     def api(self):
         self.wait_for("curl")
         return Api(self.output.partition("baton chat --url ")[2].split()[0])
+
+
+def serving(folder, settings, *arguments, **options):
+    """`baton serve` on a free port, with these lines as its config."""
+    (config := folder / "baton.yaml").write_text(f"port: 0\n{settings}")
+    return Launched(folder / "log", "serve", "-c", config, *arguments, **options)

@@ -182,7 +182,7 @@ def test_a_start_that_cannot_work_ends_in_one_clear_message(tiny, tmp_path, text
 
 
 def test_workers_get_a_gpu_each_or_equal_shares():
-    from baton_cli.supervisor import gpu_share
+    from baton_cli.on_ray.placement import gpu_share
 
     assert [gpu_share(Config(), workers, gpus) for workers, gpus in [(2, 0), (2, 1), (2, 8), (3, 1), (3, 2)]] == [
         0,

@@ -1,0 +1,121 @@
+"""`baton serve` and `baton stop`. Ray is imported only once its settings are in the environment."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable
+from typing import Any
+
+import huggingface_hub
+
+from baton import keys
+from baton.checkpoint import Checkpoint
+from baton.config.schema import ROLES, Config
+from baton.errors import BatonError, ConfigError
+from baton_cli.hosting import Terminated, announce, until_stopped
+from baton_cli.on_ray import weights
+from baton_cli.on_ray.runtime import embedded_ray, running_ray
+from baton_cli.terminal import say, stage
+from orchestrator.api.access import needed_variables
+
+SUPERVISOR = "supervisor"
+STOPPING_MARGIN_S = 10.0
+
+
+def serve(config: Config, address: str | None, *, detach: bool) -> None:
+    if detach and not address:
+        raise ConfigError("--detach needs a Ray cluster that outlives this command; add --address auto")
+    with until_stopped(config), contextlib.ExitStack() as stack:
+        with stage(f"Fetching {config.model}"):
+            config = weights.pinned(config)
+        if not address:  # Here the download shows its progress. On a Ray cluster, each node fetches for itself.
+            Checkpoint.fetch(config, weights=True)
+        secrets = _secrets(config)
+        with stage("Joining Ray" if address else "Starting Ray"):
+            counts_cpus = any("CPU" in config.servers(role).resources for role in ROLES)
+            stack.enter_context(running_ray(address) if address else embedded_ray(counts_cpus=counts_cpus))
+        if not address:
+            _refuse_oversized(config)
+        _supervise(config, secrets, detach=detach)
+
+
+def stop(address: str) -> None:
+    with running_ray(address):
+        import ray
+
+        if not (supervisor := _running_supervisor()):
+            say("Baton is not serving on this Ray cluster")
+            return
+        with stage("Finishing the requests in flight"):
+            _result(supervisor.stop.remote())
+        ray.kill(supervisor)
+        say("Stopped", "green")
+
+
+def _supervise(config: Config, secrets: dict[str, str], *, detach: bool) -> None:
+    import ray
+
+    from baton_cli.on_ray.placement import on_node
+    from baton_cli.on_ray.supervisor import Supervisor
+
+    if _running_supervisor():
+        raise BatonError("Baton is already serving on this Ray cluster; change it while it runs, or `baton stop` it")
+    remote: Any = ray.remote(Supervisor)
+    supervisor = remote.options(
+        name=SUPERVISOR,
+        lifetime="detached" if detach else None,
+        num_cpus=0,
+        resources=on_node(ray.util.get_node_ip_address()),
+        max_restarts=-1,
+    ).remote(config, secrets)
+    with contextlib.ExitStack() as stack:
+        stack.callback(ray.kill, supervisor)
+        with stage("Loading the model (a first start also compiles the kernels)"):
+            port = _result(supervisor.ready.remote())
+        try:
+            announce(config, port)
+            if detach:
+                stack.pop_all()
+            else:
+                _result(supervisor.stopped.options(max_task_retries=-1).remote())
+        except Terminated:
+            say(f"Finishing the requests in flight, for at most {config.shutdown_timeout_s:g} s")
+            with contextlib.suppress(BatonError, TimeoutError):  # The signal may have reached Ray's processes too.
+                _result(supervisor.stop.remote(), config.shutdown_timeout_s + STOPPING_MARGIN_S)
+
+
+def _result(call: Awaitable[Any], timeout_s: float | None = None) -> Any:
+    """Waits in Python, where a signal is heard at once."""
+    from ray.exceptions import RayError
+
+    from baton_cli.on_ray.actors import exit_reason, plainly
+
+    try:
+        return asyncio.run(asyncio.wait_for(plainly(call), timeout_s))
+    except RayError as error:
+        raise BatonError(f"the supervisor was lost: {exit_reason(error)}") from None
+
+
+def _running_supervisor() -> Any:
+    import ray
+
+    with contextlib.suppress(ValueError):
+        return ray.get_actor(SUPERVISOR)
+    return None
+
+
+def _refuse_oversized(config: Config) -> None:
+    """No node will join an embedded Ray, so there is nothing to wait for."""
+    import ray
+
+    from baton_cli.on_ray.placement import shortfall
+
+    if missing := shortfall(config, ray.cluster_resources()):
+        raise ConfigError(f"the workers need {missing} on this machine; lower num_instances or resources")
+
+
+def _secrets(config: Config) -> dict[str, str]:
+    """Settled here, so that every node has the same ones, now and after any restart."""
+    found = {variable: ",".join(keys.needed_keys(variable)) for variable in needed_variables(config.hostname)}
+    found[keys.CLUSTER_TOKEN] = next(iter(keys.given_keys(keys.CLUSTER_TOKEN)), secrets.token_urlsafe(32))
+    return found | ({keys.HUB_TOKEN: token} if (token := huggingface_hub.get_token()) else {})
