@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: run test test-models lint stubs check-stubs
+.PHONY: run test test-models test-deploy soak docs lint stubs check-stubs
 
 run: .venv/installed
 	$(BIN)/baton serve $(MODEL)
@@ -15,6 +15,16 @@ test: .venv/installed
 test-models: .venv/installed
 	$(BIN)/python -m tests.models
 	tests/sealed $(BIN)/pytest -m real_models
+
+# Needs root, and the programs that .ci/run installs.
+test-deploy: .venv/installed
+	tests/sealed $(BIN)/pytest -m deploy
+
+soak: .venv/installed
+	tests/sealed $(BIN)/python -m tests.soak
+
+docs: .venv/installed
+	$(BIN)/python -m baton.config.reference docs/config.md
 
 lint: .venv/installed
 	$(BIN)/ruff check

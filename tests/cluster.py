@@ -99,7 +99,10 @@ class Api:
 
     def __init__(self, url, key=None):
         self.url = url
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+        self.use_key(key)
+
+    def use_key(self, key):
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self._headers = {"x-api-key": key} if key else {}
 
     def open(self, path, body=None, headers=None):
@@ -147,7 +150,7 @@ class Api:
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
     def change(self, name, **order):
-        return self.call(f"/_control/{name}", order, {"x-api-key": keys.known_keys(keys.ADMIN_KEY)[0]})
+        return self.call(f"/_control/{name}", order, self._headers or {"x-api-key": keys.known_keys(keys.ADMIN_KEY)[0]})
 
     def healthy(self):
         with contextlib.suppress(OSError):
@@ -171,9 +174,9 @@ class Cluster(Api):
     def __init__(self, model, **settings):
         self.config = make_config(model, **settings)
         self.hosted = {}
-        self._loop = asyncio.new_event_loop()
+        self.loop = asyncio.new_event_loop()
         self._stack = contextlib.AsyncExitStack()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
         self.orchestrator = self.run(self._stack.enter_async_context(run_orchestrator(self.config, TOKEN)))
         self.fleet = self.orchestrator.fleet
         super().__init__(f"http://127.0.0.1:{self.orchestrator.port}")
@@ -194,12 +197,12 @@ class Cluster(Api):
 
     def close(self):
         self.run(self._stack.aclose())
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self.loop.call_soon_threadsafe(self.loop.stop)
         for name in list(self.hosted):
             self.remove(name)
 
     def run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result()
 
     def add(self, name, config=None):
         role = name.partition("-")[0]

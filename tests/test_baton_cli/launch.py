@@ -5,11 +5,13 @@ import os
 import secrets
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
 from tests.cluster import Api, wait_until
 
+ROOT = Path(__file__).parents[2]
 BATON = [sys.executable, "-m", "baton_cli"]
 
 

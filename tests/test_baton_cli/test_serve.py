@@ -18,10 +18,8 @@ from baton.config.schema import Config
 from baton.errors import ConfigError
 from tests import models
 from tests.cluster import free_port, wait_until
-from tests.test_baton_cli.launch import BATON, Launched, baton
+from tests.test_baton_cli.launch import BATON, ROOT, Launched, baton
 from tests.test_cluster.test_survival import LONG, tokens_of
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_start_attempts_no_outside_connection_and_listens_only_on_loopback(tiny, tmp_path):

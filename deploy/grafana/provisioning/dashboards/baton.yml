@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: Baton
+    type: file
+    options: {path: $GF_PATHS_PROVISIONING/../dashboards}
