@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 import ray
 from ray._common.utils import get_system_memory
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from baton import keys
 from baton.build import build_id
@@ -23,6 +23,7 @@ from orchestrator.link import Member
 from orchestrator.peers import Seat
 
 GREETING_S = 10.0
+POST_MORTEM_S = 2.0
 
 T = TypeVar("T")
 
@@ -122,17 +123,30 @@ async def plainly(call: Awaitable[T]) -> T:
         raise
 
 
-async def started(name: str, starting: Awaitable[T]) -> T:
+async def started(name: str, actor: Any, starting: Awaitable[T]) -> T:
     try:
         return await plainly(starting)
     except RayError as error:
-        raise BatonError(f"{name} could not start: {exit_reason(error)}") from None
+        raise BatonError(f"{name} could not start: {await post_mortem(actor, error)}") from None
+
+
+async def post_mortem(actor: Any, error: BaseException) -> str:
+    """A call under way learns only that its connection closed. A later one learns why."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(POST_MORTEM_S):
+            while isinstance(error, ActorUnavailableError):
+                await asyncio.sleep(0.05)
+                try:
+                    await actor.site.remote()
+                except RayError as later:
+                    error = later
+    return exit_reason(error)
 
 
 def exit_reason(error: BaseException) -> str:
-    """Ray tells a lost node and a lack of memory from other deaths only in its wording."""
+    """Ray tells a lost node from other deaths only in its wording."""
     said = str(error).lower()
-    if isinstance(error, OutOfMemoryError) or "low on memory" in said:
+    if isinstance(error, OutOfMemoryError):
         return "its host ran out of memory, and Ray killed it"
     if not isinstance(error, RayActorError):
         return str(error)

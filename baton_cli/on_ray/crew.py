@@ -19,7 +19,7 @@ from baton.config.schema import Config, RoleName
 from baton.errors import BatonError, Conflict
 from baton.protocol import split_address
 from baton_cli.on_ray import placement
-from baton_cli.on_ray.actors import Roster, Secrets, WorkerActor, exit_reason, started
+from baton_cli.on_ray.actors import Roster, Secrets, WorkerActor, post_mortem, started
 from baton_cli.on_ray.fronts import POLL_S, RETRY_S, SILENCE_S, Fronts
 from baton_cli.on_ray.placement import NoRoom, Resources
 from orchestrator.changes import drain_worker
@@ -77,7 +77,7 @@ class Crew:
             site = await placement.landed(place.name, actor, place.resources, place.config.placement_wait_s)
             port, gpu_share = split_address(place.url or ":0")[1], place.resources.get("GPU", 0)
             starting = actor.start.remote(place.config, place.role, site.ip, port, gpu_share)
-            address, place.memory_bytes = await started(place.name, starting)
+            address, place.memory_bytes = await started(place.name, actor, starting)
             place.ip = site.ip
             self._refuse_crowding(place, site.host, site.memory_bytes)
             place.address = address
@@ -173,7 +173,7 @@ class Crew:
         while min(self._fronts.silence_s(place.address), time.monotonic() - since_s) < SILENCE_S:
             await asyncio.wait([life], timeout=POLL_S)
             if life.done():
-                return exit_reason(life.result()[0])
+                return await post_mortem(place.actor, life.result()[0])
         return f"it was silent for {SILENCE_S:g} s: frozen, or on a node that was cut off"
 
     def _kill(self, place: Place) -> None:

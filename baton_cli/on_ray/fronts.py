@@ -1,7 +1,6 @@
 """The orchestrators of a cluster: started on one port, kept running, and told who the workers are."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from baton.config.schema import Config
 from baton.errors import BatonError
 from baton.protocol import WILDCARDS
 from baton_cli.on_ray import placement
-from baton_cli.on_ray.actors import GREETING_S, OrchestratorActor, Roster, Secrets, started
+from baton_cli.on_ray.actors import GREETING_S, OrchestratorActor, Roster, Secrets, post_mortem, started
 from orchestrator.peers import Seat
 
 log = logging.getLogger(__name__)
@@ -90,18 +89,20 @@ class Fronts:
         name, supervisor = front.seat.name, ray.get_runtime_context().current_actor
         await placement.landed(name, front.actor, placement.on_node(front.ip), self.config.placement_wait_s)
         seat = front.seat._replace(joins_port=any(each.serving and each.ip == front.ip for each in self._fronts))
-        port, front.address = await started(name, front.actor.start.remote(self.config, seat, supervisor))
+        port, front.address = await started(name, front.actor, front.actor.start.remote(self.config, seat, supervisor))
         self.config = self.config.model_copy(update={"port": port})
         front.serving, front.silences_s = True, {}
         await self.publish(self._roster)
 
     async def _keep(self, front: Front) -> None:
         while True:
-            with contextlib.suppress(RayError, TimeoutError):
+            try:
                 while True:
                     await asyncio.sleep(POLL_S)
                     front.silences_s = await asyncio.wait_for(front.actor.silences_s.remote(), SILENCE_S)
-            log.warning("%s is dead or silent, and is being replaced", front.seat.name)
+            except (RayError, TimeoutError) as error:
+                reason = await post_mortem(front.actor, error) or f"it was silent for {SILENCE_S:g} s"
+                log.warning("%s is being replaced: %s", front.seat.name, reason)
             front.serving = False
             await self.publish(self._roster)
             while not front.serving:

@@ -14,11 +14,10 @@ from baton.config.schema import ROLES, Config
 from baton.errors import BatonError, ConfigError
 from baton_cli.hosting import Terminated, announce, until_stopped
 from baton_cli.on_ray import weights
-from baton_cli.on_ray.runtime import embedded_ray, running_ray
+from baton_cli.on_ray.runtime import SUPERVISOR, WATCHMAN, embedded_ray, running_ray
 from baton_cli.terminal import say, stage
 from orchestrator.api.access import needed_variables
 
-SUPERVISOR = "supervisor"
 STOPPING_MARGIN_S = 10.0
 
 
@@ -41,47 +40,39 @@ def serve(config: Config, address: str | None, *, detach: bool) -> None:
 
 def stop(address: str) -> None:
     with running_ray(address):
-        import ray
-
-        if not (supervisor := _running_supervisor()):
+        _dismiss(WATCHMAN)
+        if not (supervisor := _find(SUPERVISOR)):
             say("Baton is not serving on this Ray cluster")
             return
         with stage("Finishing the requests in flight"):
             _result(supervisor.stop.remote())
-        ray.kill(supervisor)
+        _dismiss(SUPERVISOR)
         say("Stopped", "green")
 
 
 def _supervise(config: Config, secrets: dict[str, str], *, detach: bool) -> None:
-    import ray
+    from baton_cli.on_ray.watchman import Watch, hire_watchman
 
-    from baton_cli.on_ray.placement import on_node
-    from baton_cli.on_ray.supervisor import Supervisor
-
-    if _running_supervisor():
+    if _find(SUPERVISOR) or _find(WATCHMAN):
         raise BatonError("Baton is already serving on this Ray cluster; change it while it runs, or `baton stop` it")
-    remote: Any = ray.remote(Supervisor)
-    supervisor = remote.options(
-        name=SUPERVISOR,
-        lifetime="detached" if detach else None,
-        num_cpus=0,
-        resources=on_node(ray.util.get_node_ip_address()),
-        max_restarts=-1,
-    ).remote(config, secrets)
+    watch = Watch(config, secrets, detached=detach)
     with contextlib.ExitStack() as stack:
-        stack.callback(ray.kill, supervisor)
+        if detach:  # Otherwise it ends with this process.
+            stack.callback(_dismiss, SUPERVISOR)
         with stage("Loading the model (a first start also compiles the kernels)"):
-            port = _result(supervisor.ready.remote())
-        try:
-            announce(config, port)
-            if detach:
-                stack.pop_all()
-            else:
-                _result(supervisor.stopped.options(max_task_retries=-1).remote())
-        except Terminated:
-            say(f"Finishing the requests in flight, for at most {config.shutdown_timeout_s:g} s")
-            with contextlib.suppress(BatonError, TimeoutError):  # The signal may have reached Ray's processes too.
-                _result(supervisor.stop.remote(), config.shutdown_timeout_s + STOPPING_MARGIN_S)
+            _result(watch.start())
+        if detach:
+            _result(hire_watchman(watch.config, secrets).ready.remote())
+        stack.pop_all()
+    try:
+        announce(config, watch.config.port)
+        if not detach:
+            asyncio.run(watch.keep())
+    except Terminated:
+        say(f"Finishing the requests in flight, for at most {config.shutdown_timeout_s:g} s")
+        with contextlib.suppress(BatonError, TimeoutError):  # The signal may have reached Ray's processes too.
+            if watch.supervisor:
+                _result(watch.supervisor.stop.remote(), config.shutdown_timeout_s + STOPPING_MARGIN_S)
 
 
 def _result(call: Awaitable[Any], timeout_s: float | None = None) -> Any:
@@ -96,12 +87,19 @@ def _result(call: Awaitable[Any], timeout_s: float | None = None) -> Any:
         raise BatonError(f"the supervisor was lost: {exit_reason(error)}") from None
 
 
-def _running_supervisor() -> Any:
+def _find(name: str) -> Any:
     import ray
 
     with contextlib.suppress(ValueError):
-        return ray.get_actor(SUPERVISOR)
+        return ray.get_actor(name)
     return None
+
+
+def _dismiss(name: str) -> None:
+    import ray
+
+    if actor := _find(name):
+        ray.kill(actor)
 
 
 def _refuse_oversized(config: Config) -> None:

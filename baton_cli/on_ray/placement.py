@@ -77,7 +77,7 @@ def create(kind: type, resources: Resources, *arguments: object) -> Any:
 
 async def landed(name: str, actor: Any, resources: Resources, wait_s: float) -> Site:
     """Waits for Ray to place the actor, and refuses a node that runs other code than this one."""
-    landing = asyncio.ensure_future(started(name, actor.site.remote()))
+    landing = asyncio.ensure_future(started(name, actor, actor.site.remote()))
     try:
         await asyncio.wait([landing], timeout=wait_s)
         if not landing.done() and (missing := lacking(resources, ray.available_resources())):

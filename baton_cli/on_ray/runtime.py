@@ -15,7 +15,7 @@ from baton.errors import BatonError
 from baton.protocol import split_address
 from baton_cli.on_ray.janitor import tended_folder
 
-NAMESPACE = "baton"
+NAMESPACE, SUPERVISOR, WATCHMAN = "baton", "supervisor", "watchman"
 OBJECT_STORE_BYTES = 80 << 20
 """About the least that Ray takes; nothing of ours passes through it."""
 

@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor(Actor):
-    def __init__(self, config: Config, secrets: Secrets) -> None:
-        """Starts the cluster by itself, so that Ray's restarting it restarts the cluster."""
+    def __init__(self, config: Config, secrets: Secrets, last_exit: str) -> None:
+        """`last_exit` is why the cluster before this one ended, if there was one."""
         super().__init__(secrets)
         self._config = config
         self._config_before: Config | None = None
@@ -25,7 +25,7 @@ class Supervisor(Actor):
         self._crew = Crew(self._fronts, secrets)
         self._changing = asyncio.Lock()
         self._stopped = asyncio.Event()
-        self._starting = asyncio.ensure_future(self._start())
+        self._starting = asyncio.ensure_future(self._start(last_exit))
 
     async def ready(self) -> int:
         """Returns the HTTP port once every worker is ready. A process that cannot start ends the whole start."""
@@ -52,11 +52,11 @@ class Supervisor(Actor):
         log.info("%s", result)
         return result
 
-    async def _start(self) -> None:
+    async def _start(self, last_exit: str) -> None:
         for role in ROLES:
             servers = self._config.servers(role)
             for url in servers.urls or [""] * servers.num_instances:
-                self._crew.open_place(role, self._config, url)
+                self._crew.open_place(role, self._config, url).last_exit = last_exit
         await asyncio.gather(self._fronts.start(), *map(self._crew.start, self._crew.places))
         await asyncio.gather(*map(self._crew.enrol, self._crew.places))
         if problem := await self._fronts.problem():

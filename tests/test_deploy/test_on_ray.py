@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -61,7 +62,7 @@ def test_on_a_running_ray_it_outlives_its_launcher_and_its_supervisor_until_it_i
         (config := tmp_path / "baton.yaml").write_text(yaml.safe_dump({"model": str(tiny), "port": port} | settings))
         return baton("serve", "-c", config, "--address", address, *arguments, env=os.environ | env)
 
-    def actors(kind="Supervisor|WorkerActor|OrchestratorActor"):
+    def actors(kind="Watchman|Supervisor|WorkerActor|OrchestratorActor"):
         return [each for each in ray.processes() if re.search(f"ray::({kind})", str(each.info["cmdline"]))]
 
     assert "no Ray cluster answers" in last_words(serve())
@@ -103,11 +104,13 @@ def test_a_kill_for_lack_of_memory_is_reported_as_that(tiny, tmp_path):
     """Ray's threshold is lowered to a little above what is in use, and the test then takes that little."""
     memory = psutil.virtual_memory()
     threshold = (memory.total - memory.available + 4 * GIB) / memory.total
-    with serving(tmp_path, f"model: {tiny}", env={"RAY_memory_usage_threshold": str(threshold)}) as launch:
+    env = {"RAY_memory_usage_threshold": str(threshold), "RAY_max_kill_memory_buffer_bytes": "1"}
+    with serving(tmp_path, f"model: {tiny}", env=env) as launch:
         api, ballast = launch.api(), []
-        while "replaced" not in launch.output and len(ballast) < 60:
-            ballast.append(b"x" * (GIB // 10))
-        launch.wait_for("replaced")
+        while "replaced" not in launch.output and len(ballast) < 160:
+            ballast.append(b"x" * (GIB // 20))
+            time.sleep(0.1)  # As a pool fills. Ray answers a leap by killing all that it has.
+        wait_until(lambda: "replaced" in launch.output, timeout_s=20)
         ballast.clear()
         wait_until(lambda: api.healthy() and "out of memory" in str(api.workers()))
 

@@ -117,7 +117,6 @@ def test_no_port_is_usable_without_its_key_or_token(site):
     assert "needs its token" in site.ray("exec", "RAY_AUTH_TOKEN=wrong baton stop", succeeds=False)
     addresses = [f"{host.ip}:{port}" for host in (site.head, site.node) for port in host.open_ports() - {22, 8000}]
     answers = dict(zip(addresses, at_once(ask_without_token, addresses), strict=True))
-    print(answers)
     assert answers[f"{site.head.ip}:6379"] == {"UNAUTHENTICATED"}
     assert set().union(*answers.values()) <= {"UNAUTHENTICATED", 401}, answers
     assert site.api.healthy()
