@@ -17,7 +17,7 @@ from baton_cli.terminal import plain
 
 BARS = " ▁▂▃▄▅▆▇█"
 CHART_S = 40
-WATERFALL_CELLS = 24
+WATERFALL_CELLS = 16
 STAGES = {"intake": "░", "queue": "·", "prefill": "█", "hand_off": "▒", "decode": "▬"}
 STATE_STYLES = {"ready": "green", "lost": "red", "refused": "red"}
 
@@ -49,8 +49,8 @@ def _parts(status: Json) -> Iterator[RenderableType]:
     for label, figure, key in [
         ("Output", f"{now['generation_tokens_per_s']:,.0f} tokens/s", "generation_tokens_per_s"),
         ("Input", f"{now['prompt_tokens_per_s']:,.0f} tokens/s", "prompt_tokens_per_s"),
-        ("First token", _ms(now["ttft_p50_s"]), "ttft_p50_s"),
-        ("Token gap", _ms(now["inter_token_p50_s"]), "inter_token_p50_s"),
+        ("First token", _duration(now["ttft_p50_s"]), "ttft_p50_s"),
+        ("Token gap", _duration(now["inter_token_p50_s"]), "inter_token_p50_s"),
     ]:
         yield Text.assemble(f"{label:<12}{figure:>18}  ", (_sparkline([each[key] or 0 for each in seconds]), "cyan"))
 
@@ -90,9 +90,7 @@ def _parts(status: Json) -> Iterator[RenderableType]:
     if requests := status["requests"]:
         longest_s = max(sum(entry["stages_s"].values()) for entry in requests)
         legend = "  ".join(f"{mark} {stage.replace('_', '-')}" for stage, mark in STAGES.items())
-        yield _table(
-            ["Request", "Outcome", "In/out", "Time", "Stages"], (_request(each, longest_s) for each in requests), legend
-        )
+        yield _table(["Request", "In/out", "Time", "Stages"], (_request(each, longest_s) for each in requests), legend)
 
 
 def _request(entry: Json, longest_s: float) -> list[str | Text]:
@@ -101,7 +99,8 @@ def _request(entry: Json, longest_s: float) -> list[str | Text]:
         STAGES.get(name, "?") * round(WATERFALL_CELLS * each / longest_s) for name, each in stages_s.items()
     )
     tokens = f"{entry['prompt_tokens']:,}/{entry['completion_tokens']:,}"
-    return [entry["id"], entry["outcome"], tokens, _ms(sum(stages_s.values())), waterfall]
+    took = _duration(sum(stages_s.values())) if entry["outcome"] == "success" else Text(plain(entry["outcome"]), "red")
+    return [entry["id"], tokens, took, waterfall[:WATERFALL_CELLS]]
 
 
 def _table(columns: list[str], rows: Iterable[list[str | Text]], caption: str | None = None) -> Table:
@@ -124,5 +123,7 @@ def _sparkline(values: list[float]) -> str:
     return "".join(BARS[max(bool(value), round(value / top * (len(BARS) - 1)))] for value in values)
 
 
-def _ms(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1e3:,.1f} ms"
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.2f} s"

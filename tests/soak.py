@@ -1,6 +1,6 @@
 """`make soak`: ten minutes of mixed load on a tiny model, which serves many requests, while memory is watched.
 
-Pools and the orchestrator's bounded tables fill first. From half time on, no process may grow by more than a little.
+The pools and the orchestrator's bounded tables are filled first. After that no process may grow by more than a little.
 """
 
 import itertools
@@ -11,8 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
+from orchestrator.request_log import REMEMBERED_ENTRIES
 from tests import models
 from tests.cluster import prompt_of, sent
 from tests.test_baton_cli.launch import serving
@@ -44,7 +43,7 @@ def memory_mib(launch, api):
     named = {each["pid"]: each["id"] for each in info["workers"] + info["orchestrators"]}
     sizes = dict.fromkeys([*named.values(), "Ray and the rest"], 0.0)
     for process in launch.processes():
-        sizes[named.get(process.pid, "Ray and the rest")] += psutil.Process(process.pid).memory_info().rss / 2**20
+        sizes[named.get(process.pid, "Ray and the rest")] += process.memory_info().rss / 2**20
     return sizes
 
 
@@ -52,24 +51,30 @@ def soak(folder):
     models.build(folder)
     settings = f"model: {folder}\nkv_cache_config: {{max_tokens: 16384, host_cache_size: 16MiB}}"
     with serving(folder, settings) as launch, ThreadPoolExecutor(USERS) as pool:
-        api, turns, began_s, samples = launch.api(), itertools.count(), time.monotonic(), []
+        api, turns = launch.api(), itertools.count()
+
+        def fill(index):
+            return api.tokens(prompt_of(480, f"filler {index}"), max_tokens=1) if index % 10 else ask(api, index)
+
+        list(pool.map(fill, itertools.islice(turns, REMEMBERED_ENTRIES * 6 // 5)))
+        began_s, samples = time.monotonic(), []
 
         def user(until_s):
             while time.monotonic() < until_s:
                 ask(api, next(turns))
 
-        for minute in range(1, MINUTES + 1):
+        for minute in range(MINUTES + 1):
             list(pool.map(user, [began_s + 60 * minute] * USERS))
             samples.append(memory_mib(launch, api))
             sizes = ", ".join(f"{name} {size:.0f}" for name, size in samples[-1].items())
             print(f"minute {minute}: {api.metric('baton_requests_total'):,.0f} requests; MiB: {sizes}", flush=True)
         api.wait_until_idle()
         assert api.metric("baton_requests_total", outcome="error") == api.metric("baton_worker_restarts_total") == 0
-    return {name: size - samples[MINUTES // 2 - 1][name] for name, size in samples[-1].items()}
+    return {name: size - samples[0][name] for name, size in samples[-1].items()}
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         growth = soak(Path(scratch))
-    print("growth in the second half, MiB:", ", ".join(f"{name} {size:+.1f}" for name, size in growth.items()))
+    print("growth, MiB:", ", ".join(f"{name} {size:+.1f}" for name, size in growth.items()))
     sys.exit(max(growth.values()) > ALLOWED_GROWTH_MIB)

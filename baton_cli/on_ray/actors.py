@@ -126,6 +126,8 @@ async def plainly(call: Awaitable[T]) -> T:
 async def started(name: str, actor: Any, starting: Awaitable[T]) -> T:
     try:
         return await plainly(starting)
+    except BatonError as error:
+        raise type(error)(f"{name}: {error}") from None
     except RayError as error:
         raise BatonError(f"{name} could not start: {await post_mortem(actor, error)}") from None
 

@@ -19,6 +19,8 @@ from baton_cli.terminal import say, stage
 from orchestrator.api.access import needed_variables
 
 STOPPING_MARGIN_S = 10.0
+EMBEDDED_WAIT_S = 5.0
+"""No node will join an embedded Ray, so there is little to wait for."""
 
 
 def serve(config: Config, address: str | None, *, detach: bool) -> None:
@@ -35,6 +37,7 @@ def serve(config: Config, address: str | None, *, detach: bool) -> None:
             stack.enter_context(running_ray(address) if address else embedded_ray(counts_cpus=counts_cpus))
         if not address:
             _refuse_oversized(config)
+            config = config.model_copy(update={"placement_wait_s": min(config.placement_wait_s, EMBEDDED_WAIT_S)})
         _supervise(config, secrets, detach=detach)
 
 
@@ -103,7 +106,6 @@ def _dismiss(name: str) -> None:
 
 
 def _refuse_oversized(config: Config) -> None:
-    """No node will join an embedded Ray, so there is nothing to wait for."""
     import ray
 
     from baton_cli.on_ray.placement import shortfall

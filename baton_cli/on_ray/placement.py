@@ -14,7 +14,7 @@ from baton.protocol import WILDCARDS, split_address
 from baton_cli.on_ray.actors import Site, started
 from orchestrator.api.access import is_loopback
 
-PROCESS_START_S = 60.0
+PROCESS_START_S = 20.0
 
 Resources = dict[str, float]
 
@@ -80,14 +80,13 @@ async def landed(name: str, actor: Any, resources: Resources, wait_s: float) -> 
     landing = asyncio.ensure_future(started(name, actor, actor.site.remote()))
     try:
         await asyncio.wait([landing], timeout=wait_s)
-        if not landing.done() and (missing := lacking(resources, ray.available_resources())):
-            # The actor may itself have taken the last of them, and be slow to start.
-            await asyncio.wait([landing], timeout=min(wait_s, PROCESS_START_S))
-            if not landing.done():
-                raise NoRoom(f"{name} found no node in {wait_s:g} s (placement_wait_s): it needs {missing} free")
-        site: Site = await asyncio.wait_for(landing, PROCESS_START_S)
-    except TimeoutError:
-        raise NoRoom(f"{name} found no node that has all of {resources} free") from None
+        if not landing.done() and not lacking(resources, ray.cluster_resources()):
+            await asyncio.wait([landing], timeout=PROCESS_START_S)  # It may have its place, and be slow to start.
+        if not landing.done():
+            missing = lacking(resources, ray.available_resources())
+            need = f"{missing} free" if missing else f"all of {resources} on one"
+            raise NoRoom(f"{name} found no node in {wait_s:g} s (placement_wait_s): it needs {need}")
+        site: Site = landing.result()
     finally:
         landing.cancel()
     if site.ip != ray.util.get_node_ip_address() and site.build != build_id():

@@ -1,12 +1,14 @@
 """The Ray that hosts a cluster: one that is running, or a private one on loopback that contacts nothing."""
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
 import signal
 import site
 import socket
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,10 @@ def embedded_ray(*, counts_cpus: bool) -> Iterator[None]:
     """Workers share the cores among themselves, and Ray keeps an idle process for each CPU that it counts."""
     os.environ.update(SETTINGS | EMBEDDED_SETTINGS)
     os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(32), PYTHONUSERBASE=site.getuserbase())
+    from ray._private import services
+
+    # A signal to the launcher's process group must not reach Ray, which has to outlast the requests in flight.
+    services.ConsolePopen = functools.partial(subprocess.Popen, process_group=0)  # type: ignore[assignment, misc]
     home = str(Path.home())
     with tended_folder() as folder:
         # Ray asks cloud metadata servers where it is running, unless a file in its home tells it.

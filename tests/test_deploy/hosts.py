@@ -21,7 +21,8 @@ set -e
 hostname "$1"
 mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /dev/shm
 mkdir -p /run/sshd {HOME} /tmp/ray
-mount --bind home {HOME} && mount --bind ray /tmp/ray && mount --bind passwd /etc/passwd && mount --bind hosts /etc/hosts
+mount --bind home {HOME} && mount --bind ray /tmp/ray
+mount --bind passwd /etc/passwd && mount --bind hosts /etc/hosts
 echo && cat  # The cable is plugged in meanwhile.
 ip link set lo up && ip address add "$2/24" dev eth0 && ip link set eth0 up
 /usr/sbin/sshd -D -f "$PWD/sshd_config" &

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests import models
-from tests.cluster import Cluster, at_once, prompt_of, wait_until
+from tests.cluster import Cluster, at_once, free_port, prompt_of, wait_until
 from tests.load import answers_of, steady_load
 from tests.test_baton_cli.launch import baton, serving
 
@@ -66,7 +66,8 @@ def test_weights_roll_out_and_back_and_no_answer_mixes_them(tiny, tmp_path, clus
     (broken / "model.safetensors").write_bytes(b"cut short")
     with Cluster(new) as reference:
         references = answers_of(cluster), answers_of(reference)
-    with serving(tmp_path, f"model: {tiny}") as launch:
+    # With its port fixed, the context worker must leave before its successor starts. The generation worker need not.
+    with serving(tmp_path, f"model: {tiny}\ncontext_servers: {{urls: 'localhost:{free_port()}'}}") as launch:
         api = launch.api()
 
         def only_the_weights(which):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -40,11 +41,11 @@ def test_sigterm_finishes_the_requests_in_flight(tiny, tmp_path, cluster):
         generation = psutil.Process(api.workers()["generation-0"]["pid"])
         generation.suspend()
         first = next(stream := api.events("/v1/completions", LONG))
-        launch.process.terminate()
+        os.killpg(launch.process.pid, signal.SIGTERM)
         wait_until(lambda: not api.healthy())
         generation.resume()
         assert tokens_of([first, *stream]) == tokens_of(cluster.events("/v1/completions", LONG))
-        assert launch.process.wait(30) == 0
+        assert (launch.process.wait(30), "(raylet)" in launch.output) == (0, False)
 
 
 def test_on_a_running_ray_it_outlives_its_launcher_and_its_supervisor_until_it_is_stopped(tiny, tmp_path, cluster):

@@ -40,7 +40,7 @@ class Site:
         shutil.copytree(ROOT, self.checkout, ignore=shutil.ignore_patterns(".*", "build", "secrets.env"))
         sh(f"ssh-keygen -q -t ed25519 -N '' -f {(key := folder / 'key')}")
         self.edit("cluster.yaml", auth={"ssh_user": "root", "ssh_private_key": str(key)})
-        self.edit("deploy/configs/cluster.yaml", model=hub.NAME, device="cpu")
+        self.edit("deploy/configs/cluster.yaml", model=hub.NAME, device="cpu", num_orchestrators=2)
         (self.checkout / "deploy/secrets.env").write_text(f"HF_TOKEN={hub.TOKEN}\r\nBATON_ADMIN_KEY={ADMIN_KEY}\n")
 
         stack.enter_context(bridge())
@@ -48,6 +48,7 @@ class Site:
         self.head = stack.enter_context(Host(folder, "head", "192.0.2.10", key, hub_url))
         self.node = stack.enter_context(Host(folder, "node", "192.0.2.11", key, hub_url))
         self.api, self.said = Api(f"http://{self.head.ip}:8000", ADMIN_KEY), ""
+        self.other_api = Api(f"http://{self.node.ip}:8000", ADMIN_KEY)
 
     def edit(self, name, **settings):
         path = self.checkout / name
@@ -109,6 +110,8 @@ def test_fresh_hosts_join_at_the_first_try_and_serve_across_the_network(site, ex
     (pair,) = site.api.ok("/cluster_info")["pairs"]
     assert (pair["from"], pair["to"], pair["transport"]) == ("context-0", "generation-0", "tcp")
     assert pair["bytes_per_s"] > 0
+    assert tokens_of(site.other_api.events("/v1/completions", LONG)) == expected
+    assert [api.metric("baton_requests_total") for api in (site.api, site.other_api)] == [2, 2]
     assert "generation-0" in site.ray("exec", "baton status")
 
 
@@ -131,6 +134,7 @@ def test_a_node_that_is_lost_is_taken_back_and_fetches_the_gated_model_again(sit
     status, reply = waiting.result()
     assert (status, reply["choices"][0]["token_ids"]) == (200, expected)
     assert "node" in site.column("last_exit")[1]
+    wait_until(site.other_api.healthy)
     assert sorted(site.downloaders) == [site.head.ip, site.node.ip, site.node.ip]
 
 

@@ -40,6 +40,17 @@ def test_the_ray_up_files_fit_rays_schema(name):
         validate_config(cluster | {"surprise": 1})
 
 
+def test_the_pods_and_the_service_fit_the_schema_of_kubernetes():
+    from kubernetes_validate import ValidationError, validate
+
+    cluster, service = yaml.safe_load_all((ROOT / "deploy/kuberay.yaml").read_text())
+    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+    for manifest in [service, *({"apiVersion": "v1", "kind": "Pod"} | group["template"] for group in groups)]:
+        validate(manifest, "1.34", strict=True)
+    with pytest.raises(ValidationError):
+        validate(service | {"spec": {"prots": []}}, "1.34", strict=True)
+
+
 def test_secrets_reach_the_shell_as_they_were_written(tmp_path):
     (tmp_path / "deploy").mkdir()
     (node := tmp_path / "deploy/node").write_bytes((ROOT / "deploy/node").read_bytes())
