@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 import signal
-import threading
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ import uvloop
 from baton import keys
 from baton.config.schema import ROLES, Config, RoleName
 from baton.errors import ConfigError
-from baton.protocol import WILDCARDS, join_address
+from baton.protocol import HEARTBEAT_S, WILDCARDS, join_address
 from baton_cli.terminal import say, stage, start_logging
 from ctx_worker.role import ContextRole
 from gen_worker.role import GenerationRole
@@ -37,7 +37,8 @@ def serve_worker(config: Config, role: RoleName, host: str, port: int) -> None:
         with contextlib.closing(worker):
             with contextlib.suppress(Terminated):
                 say(f"The {role} worker is listening on {worker.address}", "green")
-                threading.Event().wait()
+                while True:  # A signal that lands on another thread is handled only when this one wakes.
+                    time.sleep(HEARTBEAT_S)
             worker.standing.drain(config.shutdown_timeout_s)
 
 

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 from baton import worker_pb2 as pb
 from baton.config.schema import ROLES, Config, RoleName
@@ -51,7 +51,7 @@ class Fleet:
         self._joined = asyncio.Event()
         self._started_s = time.monotonic()
         self._outages_began_s: dict[str, float] = {}  # By the weights that are waited for; "" is any.
-        self._pins: WeakKeyDictionary[asyncio.Task[object], Pin] = WeakKeyDictionary()  # By relay.
+        self._pins: WeakSet[Pin] = WeakSet()
         self._given_up: Unavailable | None = None
 
     async def enrol(self, member: Member) -> None:
@@ -177,20 +177,17 @@ class Fleet:
             spare = link.role == "context" or any(each.weights_revision == weights for each in self.ready("generation"))
             if spare:
                 link.interrupt(Moved("drained"))
-            pinned = (pin.weights_revision == weights and not relay.done() for relay, pin in self._pins.items())
-            if not link.legs and (spare or not any(pinned)):
+            if not link.legs and (spare or not any(pin.needs(weights) for pin in self._pins)):
                 return
             await asyncio.sleep(VACATING_POLL_S)
 
     def _choose(self, role: RoleName, links: list[Link], fare: Fare) -> Link:
         link = self._routers[role].choose(links, fare)
         fare.pin.weights_revision = link.weights_revision
+        self._pins.add(fare.pin)
         return link
 
     def _with_weights(self, pin: Pin) -> list[Link]:
-        """The workers that the calling relay may use. It is remembered, so that the last of them waits for it."""
-        if relay := asyncio.current_task():
-            self._pins[relay] = pin
         return [link for link in self.links.values() if pin.weights_revision in ("", link.weights_revision)]
 
     async def _generations(self, pin: Pin, partner: Link | None) -> list[Link]:

@@ -1,8 +1,9 @@
 """Routers choose one of a role's ready workers for a sequence."""
 
+import asyncio
 import itertools
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from baton.block_keys import BlockKey
@@ -23,6 +24,11 @@ class Pin:
     """The weights that an answer comes from. All its sequences share one."""
 
     weights_revision: str = ""
+    request: asyncio.Task[object] | None = field(default_factory=asyncio.current_task)
+    """The task that gives the answer. Until it is done, more sequences may come."""
+
+    def needs(self, weights_revision: str) -> bool:
+        return self.weights_revision == weights_revision and bool(self.request and not self.request.done())
 
 
 class Fare(NamedTuple):

@@ -116,7 +116,8 @@ def test_the_same_parts_run_without_ray(tiny, tmp_path, cluster):
             stack.enter_context(Launched(tmp_path / role, "worker", role, "-c", config, "--port", port, env=env))
             for role, port in ports.items()
         ]
-        api = stack.enter_context(Launched(tmp_path / "front", "orchestrator", "-c", config, env=env)).api()
+        launches.append(stack.enter_context(Launched(tmp_path / "front", "orchestrator", "-c", config, env=env)))
+        api = launches[-1].api()
         wait_until(lambda: all(worker["state"] == "ready" for worker in api.workers().values()))
         assert api.tokens("Hello") == cluster.tokens("Hello")
         assert [api.metric("baton_prefill_tokens_total", role=role) for role in ports] == [5, 0]
@@ -126,7 +127,14 @@ def test_the_same_parts_run_without_ray(tiny, tmp_path, cluster):
         )
         stranger.wait_for("wrong cluster token")
         assert not stranger.api().healthy()
-    assert [launch.process.returncode for launch in launches] == [0, 0]
+
+        launches[1].process.send_signal(signal.SIGSTOP)  # So that the stream is in flight when all get SIGTERM.
+        first = next(stream := api.events("/v1/completions", LONG))
+        for launch in launches:
+            launch.process.terminate()
+        launches[1].process.send_signal(signal.SIGCONT)
+        assert tokens_of([first, *stream]) == tokens_of(cluster.events("/v1/completions", LONG))
+        assert [launch.process.wait(30) for launch in launches] == [0, 0, 0]
 
 
 def test_a_wheel_installed_elsewhere_serves_the_real_model(tmp_path):
