@@ -3,6 +3,7 @@
 The pools and the orchestrator's bounded tables are filled first. After that no process may grow by more than a little.
 """
 
+import functools
 import itertools
 import random
 import sys
@@ -37,6 +38,16 @@ def ask(api, index):
             assert len(api.tokens(prompt_of(400, index), max_tokens=4)) == 4
 
 
+def fill(api, index):
+    """Overfills the request log and the memo of prompts. Hindsight gets twice its blocks, as its dicts then resize."""
+    if index % 5:
+        api.tokens(prompt_of(704, f"filler {index}"), max_tokens=1)
+    else:
+        messages = [{"role": "user", "content": f"{index:060}"}] * 20  # Truncating renders them, and computes nothing.
+        api.ok("/_control/kv_cache/truncate", {"messages": messages, "messages_to_retain": []})
+        ask(api, index)
+
+
 def memory_mib(launch, api):
     """Resident, by process."""
     info = api.ok("/cluster_info")
@@ -53,10 +64,7 @@ def soak(folder):
     with serving(folder, settings) as launch, ThreadPoolExecutor(USERS) as pool:
         api, turns = launch.api(), itertools.count()
 
-        def fill(index):
-            return api.tokens(prompt_of(480, f"filler {index}"), max_tokens=1) if index % 10 else ask(api, index)
-
-        list(pool.map(fill, itertools.islice(turns, REMEMBERED_ENTRIES * 6 // 5)))
+        list(pool.map(functools.partial(fill, api), itertools.islice(turns, REMEMBERED_ENTRIES * 6 // 5)))
         began_s, samples = time.monotonic(), []
 
         def user(until_s):
