@@ -5,11 +5,13 @@ import os
 import secrets
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
 from tests.cluster import Api, wait_until
 
+ROOT = Path(__file__).parents[2]
 BATON = [sys.executable, "-m", "baton_cli"]
 
 
@@ -55,3 +57,9 @@ class Launched(contextlib.AbstractContextManager):
     def api(self):
         self.wait_for("curl")
         return Api(self.output.partition("baton chat --url ")[2].split()[0])
+
+
+def serving(folder, settings, *arguments, **options):
+    """`baton serve` on a free port, with these lines as its config."""
+    (config := folder / "baton.yaml").write_text(f"port: 0\n{settings}")
+    return Launched(folder / "log", "serve", "-c", config, *arguments, **options)
