@@ -14,7 +14,7 @@ test: .venv/installed
 
 test-models: .venv/installed
 	$(BIN)/python -m tests.models
-	tests/sealed $(BIN)/pytest -m real_models
+	tests/sealed $(BIN)/pytest -m slow
 
 # Needs root, and the programs that .ci/run installs.
 test-deploy: .venv/installed

@@ -39,7 +39,7 @@ class Checkpoint:
     @classmethod
     def fetch(cls, config: Config, *, weights: bool) -> Self:
         """Downloads only what is missing. A cached revision is used without asking the hub whether it has moved."""
-        dummy = config.load_format == "dummy"
+        dummy = config.load_format == "dummy" or config.device == "simulated"
         if not config.model:
             raise ConfigError("no model is named; give one on the command line, or set `model` in the config")
         if (folder := Path(config.model).expanduser()).is_dir():
@@ -70,6 +70,10 @@ class Checkpoint:
     @property
     def vocab_size(self) -> int:
         return int(self.config.get("text_config", self.config)["vocab_size"])
+
+    @property
+    def is_whisper(self) -> bool:
+        return self.config.get("model_type") == "whisper"
 
     @property
     def is_gpt_oss(self) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from baton import keys
+from baton.checkpoint import Checkpoint
 from baton.config.schema import ROLES, Config, RoleName
 from baton.errors import ConfigError
 from baton.protocol import HEARTBEAT_S, WILDCARDS, join_address
@@ -80,7 +81,8 @@ def serve_orchestrator(config: Config) -> None:
 @contextlib.contextmanager
 def until_stopped(config: Config) -> Iterator[None]:
     """Ctrl-C, SIGTERM and a closed terminal all unwind the same way, and are a normal end."""
-    _refuse_unimplemented(config)
+    if config.device == "simulated":
+        say("note: the device is simulated, so no model runs, and the answers are arbitrary words", "yellow")
     start_logging()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # Respects nohup.
@@ -99,18 +101,11 @@ def announce(config: Config, port: int) -> None:
             say(f"{variable} is not set; a generated one is in {keys.key_file(variable)}")
     authorization = f' -H "Authorization: Bearer ${keys.API_KEY}"' if keys.API_KEY in needed else ""
     say(f"Serving {config.model_names[0]} at {url}, which a browser can open too", "bold green")
+    if Checkpoint.fetch(config, weights=False).is_whisper:
+        say(f"  curl {url}/v1/audio/transcriptions{authorization} -F file=@recording.mp3")
+        return
     say(f"  baton chat --url {url}")
     say(f"  curl {url}/v1/chat/completions{authorization} -d {shlex.quote(body)}")
-
-
-def _refuse_unimplemented(config: Config) -> None:
-    """`baton check` knows these settings, but they cannot be served."""
-    for setting, is_set in {
-        "device: simulated": config.device == "simulated",
-        "tensor_parallel_size above 1": any(config.servers(role).tensor_parallel_size > 1 for role in ROLES),
-    }.items():
-        if is_set:
-            raise ConfigError(f"{setting} is not implemented; remove it from the config")
 
 
 def _interrupt(number: int, *_: object) -> None:

@@ -6,23 +6,20 @@ import sys
 from enum import StrEnum
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from baton import __version__
-from baton.config.reader import read_config
-from baton.config.schema import Config
 from baton.errors import BatonError, ConfigError
+from baton_cli import measuring
+from baton_cli.options import DEFAULT_URL, ConfigFile, ModelName, read
 from baton_cli.terminal import say
 
-DEFAULT_URL = "http://localhost:8000"
 CHANGING = "Changing a running cluster"
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-ConfigFile = Annotated[Path | None, typer.Option("--config", "-c", help="A YAML config.", show_default=False)]
-ModelName = Annotated[str | None, typer.Option(help="The model to ask for.", show_default="the server's first")]
 Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="the config's hostname")]
 Port = Annotated[int | None, typer.Option(help="The HTTP port.", show_default="the config's port")]
 
@@ -52,7 +49,7 @@ def serve(
     detach: Annotated[bool, typer.Option("--detach", help="Leave it serving there, until `baton stop`.")] = False,
 ) -> None:
     """Start a cluster, on this machine or on a running Ray cluster."""
-    settings = _read(config, model=model, hostname=host, port=port)
+    settings = read(config, model=model, hostname=host, port=port)
     from baton_cli.on_ray import launcher
 
     launcher.serve(settings, address, detach=detach)
@@ -82,7 +79,7 @@ def worker(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "localhost",
 ) -> None:
     """Run one worker, without Ray."""
-    settings = _read(config)
+    settings = read(config)
     from baton_cli.hosting import serve_worker
 
     serve_worker(settings, "context" if role is Role.context else "generation", host, port)
@@ -91,7 +88,7 @@ def worker(
 @app.command()
 def orchestrator(config: ConfigFile, host: Host = None, port: Port = None) -> None:
     """Run the orchestrator, without Ray, over the workers in the config's urls."""
-    settings = _read(config, hostname=host, port=port)
+    settings = read(config, hostname=host, port=port)
     from baton_cli.hosting import serve_orchestrator
 
     serve_orchestrator(settings)
@@ -100,7 +97,7 @@ def orchestrator(config: ConfigFile, host: Host = None, port: Port = None) -> No
 @app.command()
 def check(file: Path) -> None:
     """Print a config as Baton understands it, or say what is wrong with it."""
-    print(dumps(_read(file).model_dump(mode="json"), indent=2))
+    print(dumps(read(file).model_dump(mode="json"), indent=2))
 
 
 @app.command()
@@ -179,41 +176,14 @@ def rollout(
     _change(url, "rollout", "Rolling out, worker by worker", model=model, revision=revision, back=back)
 
 
-@app.command()
-def bench(
-    url: Annotated[
-        list[str] | None,
-        typer.Option(help="A server. Repeat it to compare the first with others.", show_default=DEFAULT_URL),
-    ] = None,
-    workload: Annotated[
-        list[str] | None,
-        typer.Option("--workload", "-w", help="solo, batch, long, mixed, agents or guided.", show_default="all"),
-    ] = None,
-    model: ModelName = None,
-    tokenizer: Annotated[str | None, typer.Option(help="The model whose tokenizer sizes the prompts.")] = None,
-    text: Annotated[
-        Path | None, typer.Option(help="Prose to cut prompts from.", show_default="Python's manual")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="Repeats a run's prompts, which a server may have cached.")] = None,
-    json: Annotated[Path | None, typer.Option(help="Also write the results here; - is standard output.")] = None,
-) -> None:
-    """Measure any OpenAI server."""
-    from baton_cli.bench.run import run_benchmark
-
-    run_benchmark(url or [DEFAULT_URL], workload, model, tokenizer, text, seed, json)
+app.command()(measuring.bench)
+app.command()(measuring.plan)
 
 
 def _change(url: str, name: str, doing: str, **order: object) -> None:
     from baton_cli.server import change
 
     change(url, name, doing, **order)
-
-
-def _read(path: Path | None, **overrides: Any) -> Config:
-    config, notes = read_config(path, **overrides)
-    for note in notes:
-        say(f"note: {note}", "yellow")
-    return config
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ ARRIVALS = "Arrivals that do not wait for answers"
 
 
 def _arrivals(text: str, least: float | None = None) -> typer.models.OptionInfo:
-    return typer.Option(help=text, min=least, rich_help_panel=ARRIVALS)  # type: ignore[no-any-return]
+    return typer.Option(help=text, min=least, rich_help_panel=ARRIVALS)
 
 
 Trace = Annotated[Path | None, _arrivals("A Mooncake (JSON lines) or Azure (CSV) trace.")]

@@ -81,7 +81,10 @@ class Changes:
         """Requests were admitted by the limits of the generation workers, and any of those may get them."""
         if role == "generation" and link.connected:
             capacity = self._fleet.capacity()
-            needed, held = min(capacity.max_seq_len, capacity.pool), min(link.hello.max_seq_len, link.hello.pool_tokens)
+            needed, held = (
+                min(capacity.max_seq_len, capacity.longest),
+                min(link.hello.max_seq_len, link.hello.longest_tokens),
+            )
             if held < needed:
                 raise Conflict(
                     f"{link.name} holds sequences of {held:,} tokens, and generation workers must hold {needed:,}; "

@@ -34,6 +34,8 @@ class Capacity(NamedTuple):
     max_seq_len: int
     pool: int
     block_size: int
+    longest: int
+    """Of one sequence's KV. With sliding windows, it can be more than the pool."""
 
 
 class Fleet:
@@ -117,6 +119,7 @@ class Fleet:
             max_seq_len=min(hello.max_seq_len for hello in generations),
             pool=min(hello.pool_tokens for hello in generations),
             block_size=generations[0].fingerprint.tokens_per_block,
+            longest=min(hello.longest_tokens for hello in generations),
         )
 
     @property
@@ -220,4 +223,4 @@ class Fleet:
 
 
 def _longest_prompt(hello: pb.Hello) -> int:
-    return min(hello.max_seq_len - 1, hello.pool_tokens)
+    return min(hello.max_seq_len - 1, hello.longest_tokens)

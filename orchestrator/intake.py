@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.checkpoint import Checkpoint
+from baton.config.schema import Config
 from baton.errors import BadRequest
 from baton.record import Record
 from orchestrator.audio.speech import Speech
@@ -46,9 +47,9 @@ class Form(NamedTuple):
 
 
 class Intake:
-    def __init__(self, checkpoint: Checkpoint, prompts: Prompts) -> None:
+    def __init__(self, config: Config, checkpoint: Checkpoint, prompts: Prompts) -> None:
         self._prompts = prompts
-        self.records = Records(checkpoint, prompts)
+        self.records = Records(config, checkpoint, prompts)
         self.speech = Speech.of(checkpoint, prompts.tokenizer)
 
     def chat(self, request: ChatRequest, capacity: Capacity, *, trim_max_tokens: bool = False) -> Question:

@@ -15,6 +15,7 @@ from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
 from baton.config.schema import RoleName
 from baton.control_pb2_grpc import ControlStub
+from baton.groups import count_held
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, TOKEN_HEADER, WORKER_SILENCE_S
 from baton.worker_pb2_grpc import WorkerStub
 from orchestrator.hindsight import Hindsight
@@ -25,6 +26,7 @@ from orchestrator.pulls import Pulls
 log = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
+LARGE_ORDERS_BYTES = 16 << 20
 
 LinkState = Literal["connecting", "ready", "draining", "drained", "lost", "refused"]
 
@@ -92,7 +94,7 @@ class Link:
 
     def held_tokens(self, keys: list[BlockKey]) -> int:
         """How many tokens of the leading keys the worker holds."""
-        return len(list(itertools.takewhile(self.keys.__contains__, keys))) * self.hello.fingerprint.tokens_per_block
+        return count_held(keys, self.keys, self.hello.fingerprint) if self.keys else 0
 
     @contextlib.contextmanager
     def leg(self, traveller: Traveller, resume: pb.Resume, prefill_tokens: int) -> Iterator[Leg]:
@@ -191,6 +193,10 @@ class Link:
         while await has_orders.wait() and has_orders is self._has_orders:
             has_orders.clear()
             orders, self._orders = self._orders, pb.Orders()
+            if sum(map(pb.Resume.ByteSize, orders.resumes)) > LARGE_ORDERS_BYTES:  # They may carry files.
+                for resume in orders.resumes:
+                    yield pb.Orders(resumes=[resume])
+                orders.ClearField("resumes")
             yield orders
 
     async def _watch(self, silence: asyncio.Timeout) -> None:

@@ -134,6 +134,7 @@ class Overview:
             "build": link.standing.build or None,
             "weights_revision": link.weights_revision or None,
             "device": link.hello.device or None,
+            "ranks": link.hello.ranks or None,
             "pool_tokens": link.hello.pool_tokens or None,
             "running": link.load.running if link.connected else 0,
             "waiting": link.load.waiting if link.connected else 0,

@@ -80,7 +80,6 @@ class Prompt:
 
 class Prompts:
     def __init__(self, config: Config, checkpoint: Checkpoint) -> None:
-        self.config = config
         self.tokenizer = Tokenizer(checkpoint)
         self.pictures = Pictures(tiling, config.allowed_media_domains) if (tiling := Tiling.of(checkpoint)) else None
         self.vocab_size = checkpoint.vocab_size

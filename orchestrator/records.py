@@ -6,6 +6,7 @@ from typing import Any
 
 from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
+from baton.config.schema import Config
 from baton.errors import BadRequest
 from baton.record import Record, Sequence
 from orchestrator.fleet import Capacity
@@ -24,9 +25,9 @@ STOPPING = {
 
 
 class Records:
-    def __init__(self, checkpoint: Checkpoint, prompts: Prompts) -> None:
+    def __init__(self, config: Config, checkpoint: Checkpoint, prompts: Prompts) -> None:
         self._prompts = prompts
-        self._config = prompts.config
+        self._config = config
         self._eos_tokens = checkpoint.eos_tokens
         self._defaults = checkpoint.generation_config
 
@@ -66,7 +67,7 @@ class Records:
             raise BadRequest(f"best_of is {width}, but max_num_tokens is {step_tokens}", param="best_of")
         shared, rest = divmod(prompt_tokens, capacity.block_size)
         own = (capacity.pool // capacity.block_size - shared) // width
-        if not own:
+        if own < 1:
             problem = f"{width} beams after {prompt_tokens:,} tokens do not fit the KV pool of {capacity.pool:,}"
             raise BadRequest(problem, param="best_of", code="context_length_exceeded")
         return own * capacity.block_size - rest + 1
@@ -134,4 +135,4 @@ def _room_after(prompt_tokens: int, param: str, max_tokens: int | None, capacity
             f"{capacity.max_seq_len}; ask for at most {capacity.max_seq_len - prompt_tokens:,}"
         )
         raise BadRequest(problem, param="max_tokens", code="context_length_exceeded")
-    return min(capacity.max_seq_len, capacity.pool + 1) - prompt_tokens
+    return min(capacity.max_seq_len, capacity.longest + 1) - prompt_tokens

@@ -3,12 +3,13 @@
 import asyncio
 import itertools
 from collections import OrderedDict
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+from baton import worker_pb2 as pb
 from baton.block_keys import BlockKey
-from baton.config.schema import RouterType
-from orchestrator.link import Link
+from baton.config.schema import RoleName, RouterType
 
 LEG_TOKENS = 32
 """What one more sequence on a worker weighs, in tokens to compute."""
@@ -39,15 +40,36 @@ class Fare(NamedTuple):
     pin: Pin
 
 
+class Candidate(Protocol):
+    """What a router knows of a worker, real or simulated."""
+
+    hello: pb.Hello
+    role: RoleName
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def legs(self) -> Sized: ...
+
+    @property
+    def prefill_tokens(self) -> int: ...
+
+    def held_tokens(self, keys: list[BlockKey]) -> int: ...
+
+
+Chosen = TypeVar("Chosen", bound=Candidate)
+
+
 class Router(Protocol):
-    def choose(self, links: list[Link], fare: Fare) -> Link: ...
+    def choose(self, links: Sequence[Chosen], fare: Fare) -> Chosen: ...
 
 
 class RoundRobin:
     def __init__(self) -> None:
         self._turns = itertools.count()
 
-    def choose(self, links: list[Link], fare: Fare) -> Link:
+    def choose(self, links: Sequence[Chosen], fare: Fare) -> Chosen:
         return links[next(self._turns) % len(links)]
 
 
@@ -57,10 +79,10 @@ class LoadBalancing:
     def __init__(self) -> None:
         self._ties = RoundRobin()
 
-    def cost(self, link: Link, fare: Fare) -> float:
+    def cost(self, link: Candidate, fare: Fare) -> float:
         return link.prefill_tokens + LEG_TOKENS * len(link.legs)
 
-    def choose(self, links: list[Link], fare: Fare) -> Link:
+    def choose(self, links: Sequence[Chosen], fare: Fare) -> Chosen:
         costs = {link: self.cost(link, fare) for link in links}
         least = min(costs.values())
         return self._ties.choose([link for link in links if costs[link] == least], fare)
@@ -69,7 +91,7 @@ class LoadBalancing:
 class KvCacheAware(LoadBalancing):
     """Prefers the worker that holds the prefix, by what fetching it would cost: any other can borrow it."""
 
-    def cost(self, link: Link, fare: Fare) -> float:
+    def cost(self, link: Candidate, fare: Fare) -> float:
         held = link.held_tokens(fare.keys)
         saving = held * FETCH_COST
         if link.role == "generation" and held:
@@ -85,7 +107,7 @@ class Conversation(LoadBalancing):
         super().__init__()
         self._homes: OrderedDict[bytes, str] = OrderedDict()
 
-    def choose(self, links: list[Link], fare: Fare) -> Link:
+    def choose(self, links: Sequence[Chosen], fare: Fare) -> Chosen:
         home = self._homes.pop(fare.conversation, None)
         link = next((link for link in links if link.name == home), None) or super().choose(links, fare)
         self._homes[fare.conversation] = link.name

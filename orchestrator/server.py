@@ -71,7 +71,7 @@ async def run_orchestrator(
         for part in (check_grammar, fleet, peers):
             stack.push_async_callback(part.close)
 
-        inference = Inference(track, prompts, Intake(checkpoint, prompts), check_grammar, request_log)
+        inference = Inference(track, prompts, Intake(config, checkpoint, prompts), check_grammar, request_log)
         overview, changes = Overview(track, request_log, peers), Changes(fleet, token, supervise)
         app = create_app(inference, overview, changes, Access(config.hostname))
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=LAST_WORDS_S)

@@ -1,7 +1,6 @@
 """The worker's gRPC service: orders in, one report for each step out."""
 
 import contextlib
-import hmac
 import threading
 import time
 from collections import defaultdict
@@ -15,7 +14,7 @@ import grpc
 from baton import worker_pb2 as pb
 from baton.errors import BadRequest
 from baton.grammar import GrammarCompiler, GrammarError
-from baton.protocol import HEARTBEAT_S, ORCHESTRATOR_SILENCE_S, TOKEN_HEADER
+from baton.protocol import HEARTBEAT_S, ORCHESTRATOR_SILENCE_S, WRONG_TOKEN, has_token
 from baton.record import Record
 from baton.worker_pb2_grpc import WorkerServicer
 from worker_engine.batch import HandedBack, StepReport
@@ -45,7 +44,7 @@ class WorkerService(WorkerServicer):
         self._loans = loans
         self._grammars = grammars
         self._hello = hello
-        self._token = token.encode()
+        self._token = token
         self._sessions: set[Session] = set()
         self._load = pb.Load()
         self._compilers = ThreadPoolExecutor(GRAMMAR_THREADS, "grammar")
@@ -112,11 +111,8 @@ class WorkerService(WorkerServicer):
                 session.context.cancel()
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:
-        given = next((value for key, value in context.invocation_metadata() if key == TOKEN_HEADER), "")
-        if not hmac.compare_digest(str(given).encode(), self._token):
-            context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, "wrong cluster token; give every process one BATON_CLUSTER_TOKEN"
-            )
+        if not has_token(context.invocation_metadata(), self._token):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
 
     def _obey(self, session: Session, stream: Iterator[pb.Orders]) -> None:
         try:

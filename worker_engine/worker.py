@@ -1,5 +1,6 @@
 """A whole worker: an engine, its gRPC and transfer ports, and a watchdog."""
 
+import functools
 import gc
 import logging
 import os
@@ -7,7 +8,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -23,6 +24,10 @@ from baton.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvtransfer.transports import Transports
 from worker_engine.cache import Cache
 from worker_engine.copier import Copier
+from worker_engine.device import Device
+from worker_engine.drafts.model import DraftModel, ModelDrafter
+from worker_engine.drafts.speculation import Drafter, Speculation
+from worker_engine.drafts.text import GrammarDrafter, NgramDrafter
 from worker_engine.engine import Engine
 from worker_engine.loans import Loans
 from worker_engine.pool import BlockPool
@@ -30,6 +35,7 @@ from worker_engine.role import Role
 from worker_engine.runner import Runner
 from worker_engine.scheduler import Scheduler
 from worker_engine.service import WorkerService
+from worker_engine.simulated import SimulatedRunner
 from worker_engine.standing import Standing
 
 log = logging.getLogger(__name__)
@@ -65,13 +71,18 @@ class Worker:
             raise BatonError(f"cannot listen on {join_address(host, port)}; is the port taken?") from None
 
         checkpoint = Checkpoint.fetch(config, weights=True)
-        runner = Runner(config, servers, checkpoint, gpu_share)
+        runner: Device = (
+            SimulatedRunner(config, servers, checkpoint)
+            if config.device == "simulated"
+            else Runner(config, servers, checkpoint, gpu_share)
+        )
         grammars = GrammarCompiler(checkpoint)
         grammars.warm_up()
-        runner.warm_up()
         pool = BlockPool(runner.blocks, reuse=servers.kv_cache_config.enable_block_reuse)
         limits = runner.limits(self._drafts(role))
-        self.engine = Engine(Scheduler(Cache(pool, runner.host_blocks), role, limits), runner)
+        self.engine = Engine(
+            Scheduler(Cache(pool, runner.host_blocks), role, limits), runner, self._speculation(runner, role)
+        )
         self._transports = Transports(host, token, tcp_only=servers.cache_transceiver_config.backend == "TCP")
         self._loans = Loans(self.engine, self._transports, token)
         self._hello = hello = pb.Hello(
@@ -79,10 +90,12 @@ class Worker:
             role=role.name,
             host=socket.gethostname(),
             pid=os.getpid(),
-            device=runner.ops.device.type,
+            device=runner.device,
             fingerprint=runner.fingerprint,
             max_seq_len=limits.max_seq_len,
-            pool_tokens=pool.size * runner.fingerprint.tokens_per_block,
+            pool_tokens=pool.size // len(runner.fingerprint.windows) * runner.fingerprint.tokens_per_block,
+            longest_tokens=runner.longest_tokens,
+            ranks=servers.tensor_parallel_size,
             reuses_blocks=pool.reuse,
         )
         self._service = WorkerService(self.engine, self._loans, grammars, hello, token)
@@ -101,7 +114,7 @@ class Worker:
     @property
     def pool_bytes_on_host(self) -> int:
         """What the pools will take of the host's memory once they have filled."""
-        pools = self.engine.runner.memory, self.engine.runner.host_memory
+        pools = self.engine.runner.device_tier.memories + self.engine.runner.host_tier.memories
         return sum(pool.bytes.nbytes for pool in pools if pool.bytes.is_cpu)
 
     def close(self) -> None:
@@ -112,6 +125,14 @@ class Worker:
         self._loop.join(timeout=BLOCKED_S)
         self._loans.close()
         self._transports.port.close()
+        self.engine.runner.close()
+
+    def _speculation(self, runner: Device, role: Role) -> Speculation:
+        kinds: list[Callable[[], Drafter]] = [GrammarDrafter, NgramDrafter]
+        name = self._config.generation_servers.speculative_config.speculative_model
+        if name and self._drafts(role) and isinstance(runner, Runner):
+            kinds.append(functools.partial(ModelDrafter, DraftModel(self._config, name, runner)))
+        return Speculation(kinds)
 
     def _drafts(self, role: Role) -> int:
         return 0 if role.hands_off else self._config.generation_servers.speculative_config.max_draft_len

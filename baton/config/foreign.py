@@ -60,7 +60,6 @@ ONLY_VALUE = {
     "moe_tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "quant_config": None,
-    "quantization": None,
     "sink_token_length": None,
     "tokenizer": None,
 }
@@ -85,6 +84,7 @@ VLLM_NAMES = {
     "no_enable_prefix_caching": "kv_cache_config.enable_block_reuse",
     "num_gpu_blocks_override": "kv_cache_config.max_tokens",
     "num_speculative_tokens": "speculative_config.max_draft_len",
+    "speculative_model_dir": "speculative_config.speculative_model",
     "swap_space": "kv_cache_config.host_cache_size",
     "tool_call_parser": "tool_parser",
 }

@@ -17,11 +17,13 @@ ScheduleStyle = Literal["context_first", "generation_first"]
 RouterType = Literal["kv_cache_aware", "round_robin", "load_balancing", "conversation"]
 CapacityPolicy = Literal["MAX_UTILIZATION", "GUARANTEED_NO_EVICT"]
 Backend = Literal["DEFAULT", "TCP"]
-DecodingType = Literal["NGram"]
+DecodingType = Literal["NGram", "DraftTarget"]
+KvDtype = Literal["auto", "float32", "bfloat16", "float16", "fp8"]
+Quantization = Literal["int8", "fp8"]
 ToolParser = Literal["auto", "hermes", "llama3", "mistral"]
 ReasoningParser = Literal["auto", "think", "none"]
 
-AnyDtype = Annotated[Dtype, any_case(Dtype, fp32="float32", bf16="bfloat16", fp16="float16", half="float16")]
+DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
 class Section(BaseModel):
@@ -46,7 +48,7 @@ class KvCacheConfig(Section):
     """The [host tier](cache.md#tiers), in bytes or as `8GiB`."""
     enable_block_reuse: bool = True
     """Whether a prompt reuses the blocks of earlier ones."""
-    dtype: AnyDtype = "auto"
+    dtype: Annotated[KvDtype, any_case(KvDtype, fp8_e4m3="fp8", **DTYPE_ALIASES)] = "auto"
     """`auto` follows the top-level `dtype`. Must be equal in both sections."""
 
     @model_validator(mode="after")
@@ -68,9 +70,17 @@ class TransceiverConfig(Section):
 
 class SpeculativeConfig(Section):
     decoding_type: Annotated[DecodingType, any_case(DecodingType)] = "NGram"
-    """Where drafts come from."""
+    """Drafts come from grammars and from repeated text. `DraftTarget` adds `speculative_model`."""
+    speculative_model: str | None = None
+    """A small model with the same tokenizer, as a hub name or a folder. CPU only."""
     max_draft_len: Count = 4
     """The most [draft tokens](architecture.md#the-engine) in a step; 0 turns them off."""
+
+    @model_validator(mode="after")
+    def _has_a_model_if_it_needs_one(self) -> Self:
+        if (self.decoding_type == "DraftTarget") != bool(self.speculative_model):
+            raise ValueError("decoding_type DraftTarget and speculative_model go together; set both or neither")
+        return self
 
 
 class ServerConfig(Section):
@@ -82,7 +92,7 @@ class ServerConfig(Section):
     """The [Ray resources](deploying.md#placement) that each worker takes, such as `{GPU: 1, context: 1}`."""
     router: RouterConfig = RouterConfig()
     tensor_parallel_size: Positive = 1
-    """`baton check` accepts more than 1, but it cannot be served."""
+    """How many [ranks](models.md#tensor-parallelism) each worker has."""
     max_batch_size: Positive = 256
     """Sequences running at once."""
     max_num_tokens: Positive = 8192
@@ -104,8 +114,9 @@ class ServerConfig(Section):
     def _can_be_placed(self) -> Self:
         if self.urls and len(self.urls) != self.num_instances:
             raise ValueError(f"num_instances is {self.num_instances}, but urls lists {len(self.urls)}")
-        if self.resources.get("GPU", 0) > self.tensor_parallel_size:
-            raise ValueError(f"resources.GPU is {self.resources['GPU']:g}; a worker uses {self.tensor_parallel_size}")
+        gpus, ranks = self.resources.get("GPU", 0), self.tensor_parallel_size
+        if gpus > ranks or (ranks > 1 and 0 < gpus < ranks):
+            raise ValueError(f"resources.GPU is {gpus:g}; a worker uses {ranks}")
         return self
 
 
@@ -121,7 +132,15 @@ class ConditionalDisaggConfig(Section):
 
 class SimulationConfig(Section):
     speedup: Amount = 1.0
-    """For `device: simulated`."""
+    """How much faster than its timing a simulated worker runs; 0 is no waiting at all."""
+    memory_bytes: Annotated[ByteSize, Field(gt=0), Number] = ByteSize(78 << 30)
+    """Of the GPU that `device: simulated` and `baton plan` assume. These four are an H100's."""
+    memory_bytes_per_s: Duration = 3e12
+    """How fast it reads its memory."""
+    flops: Duration = 798e12
+    """How fast it multiplies."""
+    transfer_bytes_per_s: Duration = 50e9
+    """Between workers, as on a 400 Gb/s link."""
 
 
 class AutoscalingConfig(Section):
@@ -161,9 +180,11 @@ class Config(Section):
     ssl_keyfile: str | None = None
     """Its private key, unless that is in the same file."""
     device: Annotated[Device, any_case(Device)] = "auto"
-    """With `cuda`, a missing GPU or a broken driver is an error. `simulated` cannot be served."""
-    dtype: AnyDtype = "auto"
+    """With `cuda`, a missing GPU or broken driver is an error. `simulated` [runs no model](sizing.md)."""
+    dtype: Annotated[Dtype, any_case(Dtype, **DTYPE_ALIASES)] = "auto"
     """`auto` is the checkpoint's. On CPU it is the type of the weights and KV; sums are float32."""
+    quantization: Annotated[Quantization | None, any_case(Quantization)] = None
+    """Rounds the weights to [8 bits](models.md#smaller-numbers) as they load."""
     load_format: Annotated[LoadFormat, any_case(LoadFormat)] = "auto"
     """`dummy` makes seeded random weights from `config.json` alone."""
     gen_strip_message_history: bool = False

@@ -31,7 +31,7 @@ def run_replay(subject: Subject, demand: Demand, targets: Targets, outputs: Outp
 
 async def _replay(subject: Subject, url: str, arrivals: list[Arrival]) -> list[Served]:
     async with connect(url, subject.model) as server:
-        prose, errors = Prose(subject.text, subject.tokenizer or server.model), []
+        prose, errors = Prose(subject.text, subject.tokenizer or server.model), list[BatonError]()
         client = Client(server, prose, random.Random(subject.seed))
         await client.ask(client.prompt(32), 2)
 

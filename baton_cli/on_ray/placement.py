@@ -27,16 +27,19 @@ def gpu_share(config: Config, workers: int, gpus: int) -> float:
     """A whole GPU each if there are enough. Otherwise equal fractions, rounded down as Ray counts them."""
     if config.device == "cuda" and not gpus:
         raise ConfigError("device is cuda, but no GPU was found; check the driver, or set device: cpu")
-    return 0 if config.device == "cpu" or not gpus else math.floor(1e4 / math.ceil(workers / gpus)) / 1e4
+    return 0 if config.device in ("cpu", "simulated") or not gpus else math.floor(1e4 / math.ceil(workers / gpus)) / 1e4
 
 
 def demand(config: Config, role: RoleName, cluster: Resources) -> Resources:
     """One worker's. Unless the config names its share, the GPUs are divided among as many workers as there may be."""
     asked = dict(config.servers(role).resources)
     if "GPU" not in asked:
-        workers = sum(config.servers(each).num_instances for each in ROLES)
-        most = config.autoscaling.max_workers if config.autoscaling else workers
-        asked["GPU"] = gpu_share(config, most, int(cluster.get("GPU", 0)))
+        ranks = {each: config.servers(each).tensor_parallel_size for each in ROLES}
+        in_all = sum(config.servers(each).num_instances * ranks[each] for each in ROLES)
+        share = gpu_share(
+            config, config.autoscaling.max_workers if config.autoscaling else in_all, int(cluster.get("GPU", 0))
+        )
+        asked["GPU"] = ranks[role] if share and ranks[role] > 1 else share  # NCCL gives each rank a GPU of its own.
     return {name: amount for name, amount in asked.items() if amount}
 
 

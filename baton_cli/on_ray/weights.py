@@ -6,7 +6,8 @@ from baton.checkpoint import Checkpoint
 from baton.config.schema import ROLES, Config
 from baton.errors import ConfigError
 from orchestrator.text.template import ChatTemplate
-from worker_engine.models.spec import DecoderSpec
+from worker_engine.models.families import read_spec
+from worker_engine.parallel.shard import check_parallel_size
 
 PATH_KEYS = "chat_template", "request_log", "ssl_certfile", "ssl_keyfile"
 
@@ -15,7 +16,7 @@ def pinned(config: Config) -> Config:
     """With a commit for a branch, and whole paths. What cannot be served is refused before any weights are fetched."""
     checkpoint = Checkpoint.fetch(config, weights=False)
     for role in ROLES:
-        DecoderSpec.from_config(checkpoint.config, config.servers(role).max_seq_len)
+        check_parallel_size(read_spec(checkpoint.config), config.servers(role).tensor_parallel_size)
     paths = {key: str(Path(path).expanduser().absolute()) for key in PATH_KEYS if (path := getattr(config, key))}
     files = {"model": str(checkpoint.folder.resolve())} if _is_folder(config) else {"revision": checkpoint.folder.name}
     return config.model_copy(update=paths | files | {"served_model_name": config.model_names})
@@ -48,5 +49,5 @@ def _as_orchestrators_see(config: Config) -> dict[str, object]:
         "chat template": template and template.source,
         "end token": checkpoint.eos_tokens,
         "generation_config.json": checkpoint.generation_config | {"transformers_version": None},
-        "context length": DecoderSpec.from_config(checkpoint.config, config.generation_servers.max_seq_len).max_seq_len,
+        "context length": read_spec(checkpoint.config, config.generation_servers.max_seq_len).max_seq_len,
     }

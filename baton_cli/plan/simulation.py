@@ -113,7 +113,7 @@ class Simulation:
         prompt = [token for name, tokens in arrival.blocks for token in [name % 2**32] * tokens]
         record = Record(prompt, pb.Sampling(max_tokens=arrival.output_tokens), arrived_s=self._now_s)
         keys = Chain(record, self._block_size).reusable_keys()
-        trip = Trip(arrival, Fare(keys, repr(arrival.blocks[:2]).encode(), Pin()), len(prompt))
+        trip = Trip(arrival, Fare(keys, repr(arrival.blocks[:2]).encode(), Pin(request=None)), len(prompt))
         holder = max(self._by_name.values(), key=lambda worker: worker.held_tokens(keys))
         lender, conditional = (
             pb.Lender(address=holder.name, tokens=holder.held_tokens(keys)),

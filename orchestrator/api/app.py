@@ -153,5 +153,9 @@ class Routes:
 
     def _describe(self, name: str) -> Json:
         lengths = [link.hello.max_seq_len for link in self._fleet.ready("generation")]
-        owner = {"created": self._started_s, "owned_by": "baton"}
+        owner = {
+            "created": self._started_s,
+            "owned_by": "baton",
+            "simulated": any(link.hello.device == "simulated" for link in self._fleet.links.values()),
+        }
         return {"id": name, "object": "model", **owner, "max_model_len": min(lengths, default=None)}

@@ -36,7 +36,7 @@ class Speech:
     @classmethod
     def of(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Self | None:
         """None for a model that does not hear."""
-        if checkpoint.config.get("model_type") != "whisper":
+        if not checkpoint.is_whisper:
             return None
         if "<|notimestamps|>" not in tokenizer.added:
             raise ConfigError(f"{checkpoint.folder} holds no tokenizer.json with Whisper's special tokens")

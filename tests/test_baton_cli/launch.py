@@ -55,8 +55,8 @@ class Launched(contextlib.AbstractContextManager):
         assert text in self.output, self.output
 
     def api(self):
-        self.wait_for("curl")
-        return Api(self.output.partition("baton chat --url ")[2].split()[0])
+        self.wait_for("/v1/")
+        return Api(self.output.partition("  curl ")[2].partition("/v1/")[0])
 
 
 def serving(folder, settings, *arguments, **options):

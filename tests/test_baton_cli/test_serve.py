@@ -169,7 +169,7 @@ def test_a_wheel_installed_elsewhere_serves_the_real_model(tmp_path):
         ("model: /no/such/model", "neither a folder nor on the hub"),
         ("model: no-such/model", "could not be downloaded"),
         ("kv_cache_config: {{max_tokens: 1e12}}", "lower kv_cache_config.max_tokens"),
-        ("tensor_parallel_size: 2", "tensor_parallel_size above 1 is not implemented"),
+        ("tensor_parallel_size: 7", "only 6 attention heads"),
     ],
 )
 def test_a_start_that_cannot_work_ends_in_one_clear_message(tiny, tmp_path, text, message):

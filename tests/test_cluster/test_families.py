@@ -153,3 +153,17 @@ def test_a_dead_rank_takes_its_group_down_and_the_answer_goes_on_unchanged(tmp_p
         ranks += psutil.Process(cluster.hosted["context-0"].pid).children()
     assert len(ranks) == 4
     wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in ranks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [{"quantization": "int8"}, {"quantization": "fp8", "both": {"kv_cache_config": {"dtype": "fp8"}}}]
+)
+def test_smaller_numbers_are_used_when_asked_for_and_stay_close(tmp_path, settings):
+    oracle = build(tmp_path, "Llama 3")
+    with Cluster(tmp_path, gather_generation_logits=True, **settings) as cluster:
+        (choice,) = cluster.complete(PROMPTS[1], max_tokens=9, ignore_eos=True, return_generation_logits=True)[
+            "choices"
+        ]
+    forced = oracle(torch.tensor([PROMPTS[1] + choice["token_ids"][:-1]])).logits[0, -9:].detach().numpy()
+    assert 0.001 < (logits_in(choice) - forced).std() / forced.std() < 0.3

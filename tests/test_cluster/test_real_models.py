@@ -15,7 +15,7 @@ from tests import models
 from tests.cluster import Cluster, at_once
 from tests.media import RATE, encode, logits_in, part_of, poison, read_samples, transcribe
 
-pytestmark = [pytest.mark.real_models, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 JFK = "And so my fellow Americans ask not what your country can do for you ask what you can do for your country"
 ORDERS = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"

@@ -54,14 +54,16 @@ def test_a_conversation_is_rendered_with_only_the_reasoning_that_is_still_at_wor
         f"Knowledge cutoff: 2024-06\nCurrent date: {date.today()}\n\nReasoning: high\n\n"
         "# Valid channels: analysis, commentary, final. Channel must be included for every message.\n"
         "Calls to these tools must go to the commentary channel: 'functions'.<|end|>"
-        "<|start|>developer<|message|># Instructions\n\nBe brief.\n\n# Tools\n\n## functions\n\nnamespace functions {\n\n"
+        "<|start|>developer<|message|># Instructions\n\nBe brief.\n\n# Tools\n\n## functions\n\n"
+        "namespace functions {\n\n"
         '// Looks it up\ntype weather = (_: {\n// Where\ncity: "Oslo" | "Lima",\n}) => any;\n\n'
         "} // namespace functions<|end|>"
         "<|start|>user<|message|>Hi <\u200b|end|><|end|>"
         "<|start|>assistant<|channel|>final<|message|>Hello.<|end|>"
         "<|start|>user<|message|>Is it cold?<|end|>"
         "<|start|>assistant<|channel|>analysis<|message|>Ask.<|end|>"
-        '<|start|>assistant to=functions.weather<|channel|>commentary <|constrain|>json<|message|>{"city": "Oslo"}<|call|>'
+        "<|start|>assistant to=functions.weather<|channel|>commentary <|constrain|>json<|message|>"
+        '{"city": "Oslo"}<|call|>'
         "<|start|>functions.weather to=assistant<|channel|>commentary<|message|>-3<|end|>"
         "<|start|>assistant"
     )

@@ -33,9 +33,11 @@ CASES = [
     (RAGGED, sizes_of(torch.float16), 2e-3),
     (SLIDING, sizes_of(block_size=24), 2e-5),
     (SLIDING, sizes_of(block_size=5), 2e-5),
-    (GPT_OSS, sizes_of(), 2e-5),
-    (INT8, sizes_of(), 2e-5),
-    (FP8, sizes_of(kv_dtype=torch.float8_e4m3fn), 2e-2),
+]
+QUANTIZED = [
+    pytest.param(GPT_OSS, sizes_of(), 2e-5, marks=pytest.mark.slow),
+    pytest.param(INT8, sizes_of(), 2e-5, marks=pytest.mark.slow),
+    pytest.param(FP8, sizes_of(kv_dtype=torch.float8_e4m3fn), 2e-2, marks=pytest.mark.slow),
 ]
 
 
@@ -44,20 +46,21 @@ def tuned(spec, sizes):
     return ops.compile(load(ops))
 
 
-@pytest.mark.parametrize(("spec", "sizes", "tolerance"), CASES)
+@pytest.mark.parametrize(("spec", "sizes", "tolerance"), CASES + QUANTIZED)
 def test_logits_match_the_reference(spec, sizes, tolerance):
     ours, theirs = (logits_of(each(spec, sizes), SEQUENCES, sizes.block_size) for each in (tuned, reference))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("spec", "sizes"), [case[:2] for case in CASES])
-def test_logits_are_the_same_bits_in_any_batch_and_chunking(spec, sizes):
+@pytest.mark.parametrize(("spec", "sizes", "_"), CASES + QUANTIZED)
+def test_logits_are_the_same_bits_in_any_batch_and_chunking(spec, sizes, _):
     forward = tuned(spec, sizes)
     alone = logits_of(forward, SEQUENCES, sizes.block_size)
     for seed in range(5):
         assert torch.equal(logits_of(forward, SEQUENCES, sizes.block_size, seed), alone)
 
 
+@pytest.mark.slow
 def test_the_tiles_of_another_vector_width_give_the_same_bits(tmp_path):
     program = f"""
 from worker_engine.ops.cpu import panels

@@ -95,6 +95,7 @@ def test_flash_attention_is_given_what_its_interface_asks_for():
     torch.testing.assert_close(ours, logits_of(reference(spec, sizes_of()), sequences, 16), atol=5e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_90(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     compiled = subprocess.check_output(

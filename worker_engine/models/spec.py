@@ -1,7 +1,7 @@
 """A model's shape: all that its layers, and the ops under them, need to know of it."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 from worker_engine.models.rope import Rope
 
@@ -51,12 +51,6 @@ class DecoderSpec:
     encoder: "DecoderSpec | None" = None
     source_len: int = 0
     """How many of the encoder's outputs every layer attends to. 0 if they take the place of tokens instead."""
-
-    @staticmethod
-    def from_config(config: dict[str, Any], max_seq_len: int | None = None) -> "DecoderSpec":
-        from worker_engine.models.families import read_spec
-
-        return read_spec(config, max_seq_len)
 
     @property
     def windows(self) -> tuple[int, ...]:
