@@ -10,6 +10,8 @@ from worker_engine.batch import Chunk
 from worker_engine.models.spec import DecoderSpec
 
 OVERHEAD_S = 1e-3
+MOST_BLOCKS = 1 << 18
+"""A tiny model would have so many that listing them would take minutes."""
 
 
 @dataclass(frozen=True)
@@ -70,4 +72,4 @@ def pool_blocks(spec: DecoderSpec, config: Config, servers: ServerConfig) -> int
         return cache.max_tokens // cache.tokens_per_block * len(spec.windows)
     if (room := memory - weights_bytes(spec, config)) <= 0:
         raise ConfigError(f"the weights do not fit in {memory / 2**30:,.0f} GiB; raise tensor_parallel_size")
-    return int(room * cache.free_gpu_memory_fraction) // block_bytes(spec, servers)
+    return min(MOST_BLOCKS, int(room * cache.free_gpu_memory_fraction) // block_bytes(spec, servers))

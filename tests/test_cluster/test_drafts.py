@@ -59,9 +59,7 @@ def test_drafts_save_steps_and_change_no_answer(cluster, undrafted, monkeypatch,
 
 def count_steps(cluster, monkeypatch):
     steps, runner = [], cluster.hosted["generation-0"].engine.runner
-    monkeypatch.setattr(
-        runner, "forward", lambda chunks, forward=runner.forward: steps.append(chunks) or forward(chunks)
-    )
+    monkeypatch.setattr(runner, "run", lambda chunks, run=runner.run: steps.append(chunks) or run(chunks))
     return steps
 
 

@@ -1,12 +1,13 @@
 """The simulated device: a real cluster around a clock."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
 from baton.config.schema import Config
-from tests.cluster import Cluster, at_once, prompt_of
+from tests.cluster import Cluster, at_once, held, prompt_of, wait_until
 from tests.test_orchestrator.test_guided import SCHEMA, as_schema
 from tests.test_worker_engine.test_spec import NAMES, config_of
 from worker_engine.batch import Chunk
@@ -24,10 +25,14 @@ def simulated(tiny):
 def test_it_says_what_it_is_and_caches_transfers_and_preempts_for_real(simulated):
     assert simulated.ok("/v1/models")["data"][0]["simulated"] is True
     prompts = [prompt_of(33, seed) for seed in range(8)]
-    alone = [simulated.tokens(prompt, max_tokens=900) for prompt in prompts]
+    alone = [simulated.tokens(prompt, max_tokens=200) for prompt in prompts]
     assert simulated.metric("baton_kv_transfer_bytes_total") == 8 * 3 * (2 * 2 * 2 * 12 * 16 * 2)
     assert simulated.metric("baton_prefill_tokens_total") == 8 * 33
-    assert at_once(lambda prompt: simulated.tokens(prompt, max_tokens=900), prompts) == alone
+    engine = simulated.hosted["generation-0"].engine
+    with held(engine.runner, "run"):
+        together = ThreadPoolExecutor(1).submit(at_once, lambda prompt: simulated.tokens(prompt, max_tokens=200), prompts)
+        wait_until(lambda: (load := engine._scheduler.load()).waiting + load.running == 8)
+    assert together.result() == alone
     assert simulated.metric("baton_preemptions_total") and len(set(map(str, alone))) == 8
 
 
