@@ -19,7 +19,7 @@ from baton_cli.terminal import say, stage
 from orchestrator.api.access import needed_variables
 
 STOPPING_MARGIN_S = 10.0
-EMBEDDED_WAIT_S = 5.0
+EMBEDDED_WAIT_S = 20.0
 """No node will join an embedded Ray, so there is little to wait for."""
 
 

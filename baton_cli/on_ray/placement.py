@@ -15,6 +15,7 @@ from baton_cli.on_ray.actors import Site, started
 from orchestrator.api.access import is_loopback
 
 PROCESS_START_S = 20.0
+BUSY_HOST_S = 120.0
 
 Resources = dict[str, float]
 
@@ -82,9 +83,13 @@ async def landed(name: str, actor: Any, resources: Resources, wait_s: float) -> 
         await asyncio.wait([landing], timeout=wait_s)
         if not landing.done() and not lacking(resources, ray.cluster_resources()):
             await asyncio.wait([landing], timeout=PROCESS_START_S)  # It may have its place, and be slow to start.
+        if not landing.done() and not lacking(resources, ray.available_resources()):
+            await asyncio.wait([landing], timeout=BUSY_HOST_S)  # Nothing is lacking, so the host may be busy.
         if not landing.done():
             missing = lacking(resources, ray.available_resources())
             need = f"{missing} free" if missing else f"all of {resources} on one"
+            if not resources:
+                raise BatonError(f"Ray has not started a process for {name}; is the host overloaded?")
             raise NoRoom(f"{name} found no node in {wait_s:g} s (placement_wait_s): it needs {need}")
         site: Site = landing.result()
     finally:

@@ -22,6 +22,10 @@ from tests.test_baton_cli.launch import BATON, ROOT, Launched, baton
 from tests.test_cluster.test_survival import LONG, tokens_of
 
 
+def listening_on(port):
+    return [each for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == port]
+
+
 def test_the_start_attempts_no_outside_connection_and_listens_only_on_loopback(tiny, tmp_path):
     if {name for name, card in psutil.net_if_stats().items() if card.isup} != {"lo"} or not shutil.which("strace"):
         pytest.skip("needs strace, and the network namespace of tests/sealed")
@@ -74,7 +78,8 @@ def test_no_process_or_shared_memory_outlives_the_launcher(tiny, tmp_path, numbe
             launch.api().chat("Hi", response_format={"type": "regex", "regex": "a"})
         (os.killpg if number == signal.SIGINT else os.kill)(launch.process.pid, number)
         assert launch.process.wait(60) == (-number if number == signal.SIGKILL else 0)
-        wait_until(lambda: not launch.processes(), timeout_s=10)
+        # A dying process loses its environment, by which it is found, a moment before it closes its sockets.
+        wait_until(lambda: not launch.processes() and not listening_on(port), timeout_s=10)
         assert set(Path("/dev/shm").iterdir()) == before
         assert "Traceback" not in launch.output
         socket.create_server(("127.0.0.1", port)).close()
