@@ -218,7 +218,7 @@ class Lender(_message.Message):
     def __init__(self, address: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed", "moves")
+    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed", "moves", "later")
     class ProgressEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -253,6 +253,7 @@ class Report(_message.Message):
     CACHE_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
+    LATER_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load: Load
     started: _containers.RepeatedCompositeFieldContainer[Started]
@@ -266,7 +267,8 @@ class Report(_message.Message):
     cache: CacheEvents
     freed: _containers.ScalarMap[int, int]
     moves: _containers.MessageMap[int, Moves]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., freed: _Optional[_Mapping[int, int]] = ..., moves: _Optional[_Mapping[int, Moves]] = ...) -> None: ...
+    later: _containers.RepeatedCompositeFieldContainer[Report]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., freed: _Optional[_Mapping[int, int]] = ..., moves: _Optional[_Mapping[int, Moves]] = ..., later: _Optional[_Iterable[_Union[Report, _Mapping]]] = ...) -> None: ...
 
 class CacheEvents(_message.Message):
     __slots__ = ("stored", "evicted", "truncated")

@@ -127,8 +127,12 @@ class Answer:
         return task
 
     def _wake(self, indices: range) -> None:
+        """A first token does not wait its turn."""
         self._unread.update(indices)
-        self._changed.set()
+        if self._counted_records:
+            self._track.wakes.soon(self._changed)
+        else:
+            self._changed.set()
 
     def _relay_ended(self, relay: Relay, task: asyncio.Task[None]) -> None:
         self._track.relays.remove(relay)

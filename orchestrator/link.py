@@ -170,7 +170,8 @@ class Link:
                     if problem := self._greet(standing, report.load):
                         return problem
                     tasks.append(asyncio.create_task(self._follow(standings)))
-                self._receive(report)
+                for each in (report, *report.later):
+                    self._receive(each)
             return ""
         finally:
             for task in tasks:

@@ -22,6 +22,7 @@ from orchestrator.materialization import Materialization, Outlook
 from orchestrator.metrics import Metrics
 from orchestrator.prompts import Prompt
 from orchestrator.routers import Fare, Pin
+from orchestrator.wakes import Wakes
 
 TRIAL_TOKENS = 2
 """One from a worker of each role. A request that kills workers resumes where it killed the last, and does it again."""
@@ -37,6 +38,7 @@ class Track:
     relays: set["Relay"] = field(default_factory=set)
     """Those under way, waiting or running."""
     claims: Claims = field(default_factory=Claims)
+    wakes: Wakes = field(default_factory=Wakes)
     trial: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 

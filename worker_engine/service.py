@@ -23,6 +23,8 @@ from worker_engine.job import Job, State
 from worker_engine.loans import Loans
 
 GRAMMAR_THREADS = 2
+MESSAGE_GAP_S = 0.002
+"""Steps that follow each other faster share a message, which costs both ends more than the step's tokens do."""
 FAILURE_KINDS: dict[type, pb.Failure.Kind] = {BadRequest: pb.Failure.BAD_REQUEST, HandedBack: pb.Failure.HANDED_BACK}
 
 
@@ -63,14 +65,9 @@ class WorkerService(WorkerServicer):
         with self._engine.scheduling() as scheduler:
             holdings = scheduler.cache.holdings()
         yield pb.Report(hello=self._hello, load=self._load, cache=holdings)
-        while True:
-            try:
-                if (report := session.outbox.get(timeout=HEARTBEAT_S)) is None:
-                    return
-                yield report
-            except Empty:
-                if not self.stuck:
-                    yield pb.Report(load=self._load)
+        for report in _paced(session.outbox):
+            if report or not self.stuck:
+                yield report or pb.Report(load=self._load)
 
     def publish(self, step: StepReport) -> None:
         reports: defaultdict[Session, pb.Report] = defaultdict(pb.Report)
@@ -165,3 +162,22 @@ class WorkerService(WorkerServicer):
                     scheduler.end(job)
             for truncation in orders.truncations:
                 scheduler.truncate(session, truncation)
+
+
+def _paced(outbox: SimpleQueue[pb.Report | None]) -> Iterator[pb.Report | None]:
+    """Gives None when a heartbeat is due, and ends when the outbox has None."""
+    sent_s = 0.0
+    while True:
+        try:
+            first = outbox.get(timeout=HEARTBEAT_S)
+        except Empty:
+            yield None
+            continue
+        if (early_s := sent_s + MESSAGE_GAP_S - time.monotonic()) > 0:
+            time.sleep(early_s)
+        later = [outbox.get() for _ in range(outbox.qsize())]
+        if first is None or any(each is None for each in later):
+            return
+        first.later.extend(filter(None, later))
+        sent_s = time.monotonic()
+        yield first

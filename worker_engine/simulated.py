@@ -64,8 +64,8 @@ class SimulatedRunner:
         )
 
     def run(self, chunks: Sequence[Chunk]) -> list[Sample]:
-        if self._simulation.speedup:
-            time.sleep(self._timing.step_s(chunks) / self._simulation.speedup)
+        speedup = self._simulation.speedup
+        time.sleep(speedup and self._timing.step_s(chunks) / speedup)  # Even 0 lets other threads run, as a step does.
         return [
             self._sample(chunk)
             if _is_steered(chunk.job)

@@ -30,7 +30,9 @@ def test_it_says_what_it_is_and_caches_transfers_and_preempts_for_real(simulated
     assert simulated.metric("baton_prefill_tokens_total") == 8 * 33
     engine = simulated.hosted["generation-0"].engine
     with held(engine.runner, "run"):
-        together = ThreadPoolExecutor(1).submit(at_once, lambda prompt: simulated.tokens(prompt, max_tokens=200), prompts)
+        together = ThreadPoolExecutor(1).submit(
+            at_once, lambda prompt: simulated.tokens(prompt, max_tokens=200), prompts
+        )
         wait_until(lambda: (load := engine._scheduler.load()).waiting + load.running == 8)
     assert together.result() == alone
     assert simulated.metric("baton_preemptions_total") and len(set(map(str, alone))) == 8

@@ -1,0 +1,34 @@
+"""Wakes the answers that have new tokens, in rounds that leave the event loop time for its other work.
+
+A write to a client costs far more than a token does. So after each round there is a rest, in proportion to how long the
+round took, and tokens that arrive meanwhile share a write. With few streams, rounds and rests last microseconds.
+"""
+
+import asyncio
+import time
+
+REST_PER_ROUND = 2.0
+LONGEST_REST_S = 0.05
+
+
+class Wakes:
+    def __init__(self) -> None:
+        self._due: set[asyncio.Event] = set()
+        self._is_busy = False
+
+    def soon(self, event: asyncio.Event) -> None:
+        self._due.add(event)
+        if not self._is_busy:
+            self._is_busy = True
+            asyncio.get_running_loop().call_soon(self._start_round)
+
+    def _start_round(self) -> None:
+        due, self._due, self._is_busy = self._due, set(), bool(self._due)
+        for event in due:
+            event.set()
+        if due:  # This comes after the tasks that were just woken.
+            asyncio.get_running_loop().call_soon(self._rest, time.perf_counter())
+
+    def _rest(self, started_s: float) -> None:
+        rest_s = min(LONGEST_REST_S, (time.perf_counter() - started_s) * REST_PER_ROUND)
+        asyncio.get_running_loop().call_later(rest_s, self._start_round)
