@@ -8,4 +8,4 @@ context_servers:
   max_batch_size: 8
 generation_servers:
   num_instances: 1
-  max_batch_size: 64    # each beam is a sequence
+  max_batch_size: 64    # a beam search counts once

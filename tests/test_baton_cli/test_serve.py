@@ -205,3 +205,12 @@ def test_workers_get_a_gpu_each_or_equal_shares():
     assert gpu_share(Config(device="cpu"), 2, 8) == 0
     with pytest.raises(ConfigError, match="no GPU"):
         gpu_share(Config(device="cuda"), 2, 0)
+
+
+def test_a_worker_with_several_ranks_gets_a_whole_gpu_for_each():
+    from baton_cli.on_ray.placement import demand, shortfall
+
+    config = Config.model_validate({"context_servers": {"tensor_parallel_size": 4}})
+    assert [demand(config, role, {"GPU": 8}) for role in ("context", "generation")] == [{"GPU": 4}, {"GPU": 1}]
+    assert demand(config, "context", {}) == {}
+    assert "there is 2" in shortfall(config, {"GPU": 2})

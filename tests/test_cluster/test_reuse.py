@@ -16,7 +16,7 @@ from tests import models
 from tests.cluster import Cluster, at_once, held, prompt_of, sent, wait_until
 from tests.test_baton_cli.launch import baton
 from tests.test_orchestrator.test_tools import TOOLS
-from worker_engine import copier
+from worker_engine import tier
 
 HOST_TIER = {"host_cache_size": "16MiB"}
 
@@ -118,7 +118,7 @@ def test_a_preempted_sequence_borrows_its_prompt_again(tiny):
 def test_with_tiny_pools_and_slow_copies_every_answer_equals_the_uncached_one(tiny, cluster, monkeypatch):
     prompts = [prompt_of(48, index % 9) + prompt_of(index % 30 + 1, index) for index in range(90)]
     expected = [cluster.tokens(prompt, cache_salt=str(index)) for index, prompt in enumerate(prompts)]
-    monkeypatch.setattr(copier, "copy", lambda *args, copy=copier.copy: time.sleep(0.005) or copy(*args))
+    monkeypatch.setattr(tier, "copy", lambda *args, copy=tier.copy: time.sleep(0.005) or copy(*args))
     pools = {"num_instances": 2, "kv_cache_config": {"max_tokens": 192, "host_cache_size": "150KB"}}
     with Cluster(tiny, both=pools) as small:
         assert at_once(small.tokens, prompts, threads=10) == expected

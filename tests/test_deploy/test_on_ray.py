@@ -27,7 +27,7 @@ def last_words(result):
     return result.stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize("name", ["example", "conditional", "cache_aware_balance"])
+@pytest.mark.parametrize("name", ["example", "conditional", "cache_aware_balance", "ctxtp2_gentp1"])
 def test_a_config_written_for_tensorrt_llm_serves_with_only_the_model_changed(data, tiny, tmp_path, cluster, name):
     with Launched(tmp_path / "log", "serve", tiny, "-c", data / f"trtllm_configs/{name}.yaml") as launch:
         api = launch.api()

@@ -27,7 +27,7 @@ SHARED = [
     {"repetition_penalty": 0},
     {"min_tokens": 5000},
     {"best_of": 2},
-    {"use_beam_search": True},
+    {"use_beam_search": "perhaps"},
     {"guided_json": {"type": "object"}},
     {"response_format": {"type": "xml"}},
     {"response_format": {"type": "json_schema"}},

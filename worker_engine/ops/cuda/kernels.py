@@ -27,9 +27,12 @@ def gate(gate_up, y, WIDTH: tl.constexpr, TILE: tl.constexpr, LIMIT: tl.constexp
 
 @triton.jit
 def put(cells, values, mask):
-    """FP8 has no infinity, so it saturates."""
+    """FP8 has no infinity, so it saturates. It is rounded here, since the interpreter's cast loses a carry."""
     if cells.dtype.element_ty == tl.float8e4nv:
         values = tl.clamp(values, -448.0, 448.0)
+        exponents = tl.maximum(values.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23)
+        rounder = (exponents + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)  # Its last bit is worth FP8's.
+        values = values + rounder - rounder
     tl.store(cells, values, mask)
 
 
