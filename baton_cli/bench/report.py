@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from baton.errors import BatonError
 from baton_cli.server import Json
@@ -49,7 +49,17 @@ class Outputs(NamedTuple):
 
 def goodput_table(heading: str, summaries: dict[str, Json], title: str | None = None) -> Table:
     table = Table(
-        heading, "Goodput/s", "Good", "Failed", "TTFT p50", "p90", "Gap p50", "p90", "Reused", box=None, title=title
+        Column(heading, overflow="fold"),
+        "Goodput/s",
+        "Good",
+        "Failed",
+        "TTFT p50",
+        "p90",
+        "Gap p50",
+        "p90",
+        "Reused",
+        box=None,
+        title=title,
     )
     for name, each in summaries.items():
         table.add_row(
