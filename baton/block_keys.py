@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from itertools import takewhile
 from operator import eq
@@ -9,6 +10,9 @@ from operator import eq
 from baton import worker_pb2 as pb
 
 BlockKey = bytes
+
+STRETCH_BLOCKS, REMEMBERED_STRETCHES = 16, 2048
+"""A conversation comes back at every turn, and looking up a stretch of it costs less than hashing one block."""
 
 
 def root_key(cache_salt: str) -> BlockKey:
@@ -19,11 +23,19 @@ def root_key(cache_salt: str) -> BlockKey:
 def block_keys(parent: BlockKey, tokens: Sequence[int], block_size: int) -> list[BlockKey]:
     """A key for each full block of `tokens`, which follow the block `parent`."""
     data, block_bytes = array("I", tokens).tobytes(), 4 * block_size
-    keys = []
-    for end in range(block_bytes, len(data) + 1, block_bytes):
-        parent = sha256(parent + data[end - block_bytes : end]).digest()
-        keys.append(parent)
-    return keys
+    keys, stretch_bytes = [parent], STRETCH_BLOCKS * block_bytes
+    for start in range(0, len(data), stretch_bytes):
+        stretch = data[start : start + stretch_bytes]
+        keys += (_remembered if len(stretch) == stretch_bytes else _chain)(keys[-1], stretch, block_bytes)
+    return keys[1:]
+
+
+def _chain(parent: BlockKey, data: bytes, block_bytes: int) -> list[BlockKey]:
+    ends = range(block_bytes, len(data) + 1, block_bytes)
+    return [parent := sha256(parent + data[end - block_bytes : end]).digest() for end in ends]
+
+
+_remembered = lru_cache(REMEMBERED_STRETCHES)(_chain)
 
 
 def with_medium(parent: BlockKey, medium: pb.Medium) -> BlockKey:

@@ -1,6 +1,7 @@
 """One sequence of a record, seen as the chain of blocks that its prompt and tokens fill."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import attrgetter
@@ -18,19 +19,23 @@ class Chain:
     """Which of the record's sequences it is. A beam search is one chain, which forks after the prompt."""
     hashed: list[BlockKey] = field(default_factory=list, kw_only=True)
     """The keys of its leading full blocks, as far as they have been needed."""
+    sequence: Sequence = field(init=False)
+    known: int = field(init=False)
+    """How many tokens it has. This and its neighbours are read many times for each token, and so are stored."""
+    trunk: int = field(init=False)
+    """How many leading tokens have keys, and so can be cached and lent. Beams change places, so theirs do not."""
 
-    @property
-    def sequence(self) -> Sequence:
-        return self.record.sequences[self.place]
+    def __post_init__(self) -> None:
+        self._measure()
 
-    @property
-    def known(self) -> int:
-        return len(self.record.prompt) + len(self.sequence.tokens)
+    def commit(self, tokens: Iterable[int]) -> None:
+        self.record.commit(self.sequence, tokens)
+        self._measure()
 
-    @property
-    def trunk(self) -> int:
-        """How many leading tokens have keys, and so can be cached and lent. Beams change places, so theirs do not."""
-        return len(self.record.prompt) if self.record.beam_width else self.known
+    def branch(self, moves: pb.Moves, scores: Iterable[pb.Score] = ()) -> list[int]:
+        parents = self.record.branch(moves, scores)
+        self._measure()
+        return parents
 
     @property
     def scores_prompt(self) -> bool:
@@ -47,7 +52,9 @@ class Chain:
 
     def tokens(self, start: int, stop: int, sequence: Sequence | None = None) -> list[int]:
         prompt, own = self.record.prompt, (sequence or self.sequence).tokens
-        return prompt[start:stop] + own[max(0, start - len(prompt)) : max(0, stop - len(prompt))]
+        if start >= (length := len(prompt)):
+            return own[start - length : stop - length]
+        return [*prompt[start:stop], *own[: max(0, stop - length)]]
 
     def media(self, start: int, stop: int) -> list[pb.Medium]:
         """Those that some of these tokens stand for."""
@@ -82,14 +89,21 @@ class Chain:
         return self.hashed[start_block:full] + (self._hash(stop - rest, stop, rest) if rest else [])
 
     def key(self, block: int) -> BlockKey:
-        return self.keys(block, (block + 1) * self.block_size)[0]
+        return self.hashed[block] if block < len(self.hashed) else self.keys(block, (block + 1) * self.block_size)[0]
 
     def parent_key(self, block: int) -> BlockKey:
         return self.key(block - 1) if block else root_key(self.record.cache_salt)
 
+    def _measure(self) -> None:
+        record = self.record
+        self.sequence = record.sequences[self.place]
+        self.known = len(record.prompt) + len(self.sequence.tokens)
+        self.trunk = len(record.prompt) if record.beam_width else self.known
+
     def _hash(self, start: int, stop: int, size: int) -> list[BlockKey]:
         parent = reduce(with_medium, self.media(start, stop), self.parent_key(start // self.block_size))
-        return block_keys(parent, self.tokens(start, stop), size)
+        prompt = self.record.prompt
+        return block_keys(parent, prompt[start:stop] if stop <= len(prompt) else self.tokens(start, stop), size)
 
 
 _start, _stop = attrgetter("start"), attrgetter("stop")

@@ -6,7 +6,7 @@ from typing import Any
 
 from baton import worker_pb2 as pb
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 TOKEN_HEADER = "baton-token"
 WRONG_TOKEN = "wrong cluster token; give every process one BATON_CLUSTER_TOKEN"
 HOST_TRANSPORT = "host"

@@ -4,11 +4,15 @@ The orchestrator owns it and a worker advances a copy. Both change it by `commit
 disagree.
 """
 
+from array import array
+from collections import abc
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import Literal, Self
+
+import numpy as np
 
 from baton import worker_pb2 as pb
 
@@ -35,7 +39,7 @@ class Sequence:
 
 @dataclass(eq=False)
 class Record:
-    prompt: list[int]
+    prompt: abc.Sequence[int]
     sampling: pb.Sampling
     sequences: list[Sequence] = field(default_factory=lambda: [Sequence()])
     """Its choices. Or its live beams, which are equally long, and in the end the finished ones; the best first."""
@@ -52,11 +56,12 @@ class Record:
         """0 unless it is a beam search."""
         return self.sampling.beams.width
 
-    def commit(self, sequence: Sequence, token: int) -> None:
-        sequence.tokens.append(token)
-        if token in self._stop_tokens:
+    def commit(self, sequence: Sequence, tokens: Iterable[int]) -> None:
+        """Only the last of them may end it."""
+        sequence.tokens += tokens
+        if sequence.tokens[-1] in self._stop_tokens:
             sequence.finish_reason = "stop"
-        elif len(sequence.tokens) >= self.sampling.max_tokens:
+        elif len(sequence.tokens) >= self._max_tokens:
             sequence.finish_reason = "length"
 
     def branch(self, moves: pb.Moves, scores: Iterable[pb.Score] = ()) -> list[int]:
@@ -65,7 +70,7 @@ class Record:
         for parent, token, logprob, score in zip_longest(moves.parents, moves.tokens, moves.logprobs, scores):
             old = self.sequences[parent]
             beam = Sequence(0, old.tokens.copy(), None, logprob, [] if score is None else [*old.scores, score])
-            self.commit(beam, token)
+            self.commit(beam, [token])
             if beam.finish_reason:
                 self.finished.append(beam)
             else:
@@ -80,7 +85,7 @@ class Record:
     def to_wire(self, sequence: Sequence) -> pb.Record:
         """What a worker needs to advance `sequence`. Beams advance together."""
         return pb.Record(
-            prompt=self.prompt,
+            prompt=_pack(self.prompt),
             sampling=self.sampling,
             sequences=map(Sequence.to_wire, self.sequences if self.beam_width else [sequence]),
             grammar=self.grammar,
@@ -94,7 +99,7 @@ class Record:
     @classmethod
     def from_wire(cls, wire: pb.Record) -> Self:
         return cls(
-            prompt=list(wire.prompt),
+            prompt=_unpack(wire.prompt),
             sampling=wire.sampling,
             sequences=list(map(Sequence.from_wire, wire.sequences)),
             grammar=wire.grammar,
@@ -119,3 +124,19 @@ class Record:
     @cached_property
     def _stop_tokens(self) -> frozenset[int]:
         return frozenset(self.sampling.stop_tokens)
+
+    @cached_property
+    def _max_tokens(self) -> int:
+        return self.sampling.max_tokens
+
+
+def _pack(tokens: abc.Sequence[int]) -> pb.Tokens:
+    """As bytes, a long prompt crosses the wire without an object being made for each token."""
+    numbers = np.asarray(tokens, "<u4")
+    width = max(1, -(-int(numbers.max(initial=0)).bit_length() // 8))
+    return pb.Tokens(width=width, data=np.ndarray(len(numbers), f"V{width}", numbers, strides=4).tobytes())
+
+
+def _unpack(wire: pb.Tokens) -> "array[int]":
+    overlapping = np.ndarray(len(wire.data) // wire.width, "<u4", wire.data + bytes(4), strides=wire.width)
+    return array("I", (overlapping & (256**wire.width - 1)).tobytes())

@@ -17,7 +17,7 @@ class Record(_message.Message):
     ARRIVED_S_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
-    prompt: _containers.RepeatedScalarFieldContainer[int]
+    prompt: Tokens
     sampling: Sampling
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
     grammar: str
@@ -26,7 +26,15 @@ class Record(_message.Message):
     arrived_s: float
     media: _containers.RepeatedCompositeFieldContainer[Medium]
     finished: _containers.RepeatedCompositeFieldContainer[Sequence]
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., grammar: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., arrived_s: _Optional[float] = ..., media: _Optional[_Iterable[_Union[Medium, _Mapping]]] = ..., finished: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Tokens, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., grammar: _Optional[str] = ..., cache_salt: _Optional[str] = ..., priority: _Optional[int] = ..., arrived_s: _Optional[float] = ..., media: _Optional[_Iterable[_Union[Medium, _Mapping]]] = ..., finished: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ...) -> None: ...
+
+class Tokens(_message.Message):
+    __slots__ = ("width", "data")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    data: bytes
+    def __init__(self, width: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Medium(_message.Message):
     __slots__ = ("digest", "part", "start", "stop")
@@ -218,7 +226,7 @@ class Lender(_message.Message):
     def __init__(self, address: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed", "moves", "later")
+    __slots__ = ("hello", "load", "started", "token_legs", "tokens", "scores", "parked", "failures", "reserved", "progress", "cache", "freed", "branchings")
     class ProgressEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -233,13 +241,6 @@ class Report(_message.Message):
         key: int
         value: int
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
-    class MovesEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: Moves
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Moves, _Mapping]] = ...) -> None: ...
     HELLO_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
@@ -252,8 +253,7 @@ class Report(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     FREED_FIELD_NUMBER: _ClassVar[int]
-    MOVES_FIELD_NUMBER: _ClassVar[int]
-    LATER_FIELD_NUMBER: _ClassVar[int]
+    BRANCHINGS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     load: Load
     started: _containers.RepeatedCompositeFieldContainer[Started]
@@ -264,11 +264,20 @@ class Report(_message.Message):
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     reserved: _containers.RepeatedScalarFieldContainer[int]
     progress: _containers.ScalarMap[int, int]
-    cache: CacheEvents
+    cache: _containers.RepeatedCompositeFieldContainer[CacheEvents]
     freed: _containers.ScalarMap[int, int]
-    moves: _containers.MessageMap[int, Moves]
-    later: _containers.RepeatedCompositeFieldContainer[Report]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., freed: _Optional[_Mapping[int, int]] = ..., moves: _Optional[_Mapping[int, Moves]] = ..., later: _Optional[_Iterable[_Union[Report, _Mapping]]] = ...) -> None: ...
+    branchings: _containers.RepeatedCompositeFieldContainer[Branching]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., started: _Optional[_Iterable[_Union[Started, _Mapping]]] = ..., token_legs: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., parked: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., reserved: _Optional[_Iterable[int]] = ..., progress: _Optional[_Mapping[int, int]] = ..., cache: _Optional[_Iterable[_Union[CacheEvents, _Mapping]]] = ..., freed: _Optional[_Mapping[int, int]] = ..., branchings: _Optional[_Iterable[_Union[Branching, _Mapping]]] = ...) -> None: ...
+
+class Branching(_message.Message):
+    __slots__ = ("leg", "moves", "scores")
+    LEG_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    leg: int
+    moves: Moves
+    scores: _containers.RepeatedCompositeFieldContainer[Score]
+    def __init__(self, leg: _Optional[int] = ..., moves: _Optional[_Union[Moves, _Mapping]] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class CacheEvents(_message.Message):
     __slots__ = ("stored", "evicted", "truncated")
@@ -419,26 +428,36 @@ class Failure(_message.Message):
     def __init__(self, leg: _Optional[int] = ..., message: _Optional[str] = ..., kind: _Optional[_Union[Failure.Kind, str]] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("fingerprint", "keys", "ranks")
+    __slots__ = ("fingerprint", "wants", "ranks")
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    KEYS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     fingerprint: Fingerprint
-    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    wants: _containers.RepeatedCompositeFieldContainer[Keys]
     ranks: int
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., ranks: _Optional[int] = ...) -> None: ...
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., wants: _Optional[_Iterable[_Union[Keys, _Mapping]]] = ..., ranks: _Optional[int] = ...) -> None: ...
+
+class Keys(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Loan(_message.Message):
-    __slots__ = ("blocks", "endpoints", "tickets", "held")
+    __slots__ = ("counts", "blocks", "endpoints", "tickets", "held", "deferred")
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    DEFERRED_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
     blocks: _containers.RepeatedScalarFieldContainer[int]
     endpoints: _containers.RepeatedCompositeFieldContainer[Endpoint]
     tickets: _containers.RepeatedScalarFieldContainer[bytes]
     held: bool
-    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., endpoints: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., tickets: _Optional[_Iterable[bytes]] = ..., held: bool = ...) -> None: ...
+    deferred: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, counts: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., endpoints: _Optional[_Iterable[_Union[Endpoint, _Mapping]]] = ..., tickets: _Optional[_Iterable[bytes]] = ..., held: bool = ..., deferred: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Endpoint(_message.Message):
     __slots__ = ("pid_space", "pid", "segment", "cuda_handle", "cuda_offset", "tcp_port")

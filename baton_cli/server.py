@@ -44,8 +44,9 @@ class Server:
         self, method: str, path: str, body: Json | None = None, silence_s: float | None = SILENCE_S
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=silence_s)
+        data = None if body is None else aiohttp.BytesPayload(orjson.dumps(body), content_type="application/json")
         try:
-            async with self._session.request(method, self.url + path, json=body, timeout=timeout) as response:
+            async with self._session.request(method, self.url + path, data=data, timeout=timeout) as response:
                 if response.status != 200:
                     raise BatonError(f"{self.url}{path} answered {response.status}: {_message(await response.read())}")
                 yield response

@@ -23,8 +23,13 @@ class GenerationRole:
         return max(reversed(younger), key=lambda job: job.rank) if younger and self._preempts else None
 
     def share_out(self, runnable: list[Job], budget_tokens: int) -> dict[Job, int]:
-        shares = dict(fill((job for job in runnable if job.pending == 1), budget_tokens))
+        shares = dict.fromkeys([job for job in runnable if job.pending == 1], 1)
+        if (rows := count_rows(shares)) > budget_tokens:
+            shares = dict(fill(shares, budget_tokens))
+            rows = count_rows(shares)
+        if not (prefills := [job for job in runnable if job not in shares]):
+            return shares
         if shares:
-            share = max(int(budget_tokens * PREFILL_SHARE_BESIDE_DECODES), *(job.beams for job in runnable))
-            budget_tokens = min(budget_tokens - count_rows(shares), share)
-        return shares | dict(fill((job for job in runnable if job not in shares), budget_tokens))
+            share = max(int(budget_tokens * PREFILL_SHARE_BESIDE_DECODES), *(job.beams for job in prefills))
+            budget_tokens = min(budget_tokens - rows, share)
+        return shares | dict(fill(prefills, budget_tokens))

@@ -1,6 +1,5 @@
 """A pool's memory: bytes on the host or on a GPU, allocated so that peers on the same host can map them."""
 
-import ctypes
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,28 +50,23 @@ def allocate(size_bytes: int, device: torch.device) -> Memory:
     return Memory(torch.from_numpy(segment.bytes[:size_bytes]), segment)
 
 
-def merge(ranges: Sequence[Range]) -> list[Range]:
-    """Joins ranges that follow each other on both sides."""
-    merged: list[Range] = []
-    for source, target, size in ranges:
-        if merged and (source - merged[-1].source == target - merged[-1].target == merged[-1].size):
-            merged[-1] = merged[-1]._replace(size=merged[-1].size + size)
-        else:
-            merged.append(Range(source, target, size))
-    return merged
+def is_plain(blocks: torch.Tensor) -> bool:
+    return blocks.is_cpu and blocks.is_contiguous()
 
 
 def copy(source: torch.Tensor, target: torch.Tensor, ranges: Sequence[Range]) -> None:
     """Within this process. Returns once the bytes are there; holds neither the GIL nor the GPU's main stream."""
+    if is_plain(source) and is_plain(target):
+        sources, targets = source.numpy(), target.numpy()  # Which are far quicker to slice.
+        for start, to, size in ranges:
+            targets[to : to + size] = sources[start : start + size]
+        return
     pairs = [(source[start : start + size], target[to : to + size]) for start, to, size in ranges]
     if gpus := [tensor.device for tensor in (source, target) if tensor.is_cuda]:
         with torch.cuda.Stream(gpus[0]) as stream:
             for part, place in pairs:
                 place.copy_(part, non_blocking=True)
             stream.synchronize()
-    elif source.is_contiguous() and target.is_contiguous():
-        for part, place in pairs:
-            ctypes.memmove(place.data_ptr(), part.data_ptr(), min(part.nbytes, place.nbytes))
     else:
         for part, place in pairs:
             place.copy_(part)

@@ -1,10 +1,11 @@
 """Reads one sequence's tokens as they are committed, and turns them into what the client sees.
 
-It goes a token at a time, so the result does not depend on how many had arrived at each reading.
+The result does not depend on how many tokens had arrived at each reading.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 from baton import worker_pb2 as pb
@@ -83,14 +84,12 @@ class Choice:
             delta.finish_reason = "length"
             return delta
         first = self.tokens_read
-        for token in sequence.tokens[first:]:
-            self.tokens_read += 1
-            if sequence.finish_reason != "stop" or self.tokens_read < len(sequence.tokens):  # A stop token has no text.
-                parts = self._parser.feed(self._until_stop(self._detokenizer.feed(token)))
-                self.reasoning_tokens += Reasoning in map(type, parts)
-                delta.parts += parts
-            if self._stops.found:
-                break
+        ending = [""] * (sequence.finish_reason == "stop")  # A stop token has no text.
+        texts = chain(map(self._detokenizer.feed, sequence.tokens[first : len(sequence.tokens) - len(ending)]), ending)
+        if isinstance(self._parser, PlainText) and not self._reading.stop:
+            self.tokens_read, delta.parts = len(sequence.tokens), self._parser.feed("".join(texts))
+        else:
+            delta.parts = self._parse(texts)
         if sequence.finish_reason and not self._stops.found:
             rest = self._until_stop(self._detokenizer.finish())
             delta.parts += self._parser.feed(rest if self._stops.found else rest + self._stops.held)
@@ -106,6 +105,17 @@ class Choice:
             )
             delta.parts += self._parser.finish()
         return delta
+
+    def _parse(self, texts: Iterable[str]) -> list[Part]:
+        """One token's at a time, as far as a stop string."""
+        found = []
+        for text in texts:
+            self.tokens_read += 1
+            found += (parts := self._parser.feed(self._until_stop(text)))
+            self.reasoning_tokens += Reasoning in map(type, parts)
+            if self._stops.found:
+                break
+        return found
 
     def _until_stop(self, text: str) -> str:
         if not self._reading.stop or self.tokens_read <= self.relay.record.sampling.min_tokens:

@@ -1,6 +1,7 @@
 """A leg: one stay of a sequence, or of a whole beam search, on one worker, as the orchestrator sees it."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -20,7 +21,7 @@ class Traveller(Protocol):
 
     def on_progress(self, computed: int) -> None: ...
 
-    def on_token(self, token: int, scores: Iterable[pb.Score]) -> None: ...
+    def on_tokens(self, tokens: list[int], scores: Iterable[pb.Score]) -> None: ...
 
     def on_moves(self, moves: pb.Moves, scores: Sequence[pb.Score]) -> None: ...
 
@@ -83,14 +84,19 @@ def deliver(report: pb.Report, legs: dict[int, Leg]) -> None:
         if leg := legs.get(leg_id):
             leg.prefill_tokens = leg.traveller.chain.known - computed
             leg.traveller.on_progress(computed)
-    scores = {entry.leg: entry.scores for entry in report.scores}
-    for leg_id, token in zip(report.token_legs, report.tokens, strict=True):
+    drawn: defaultdict[int, list[int]] = defaultdict(list)
+    scores: defaultdict[int, list[pb.Score]] = defaultdict(list)
+    for leg_id, token in zip(report.token_legs[:], report.tokens[:], strict=True):
+        drawn[leg_id].append(token)
+    for entry in report.scores:
+        scores[entry.leg] += entry.scores
+    for leg_id, tokens in drawn.items():
         if leg := legs.get(leg_id):
-            leg.traveller.on_token(token, scores.pop(leg_id, ()))
+            leg.traveller.on_tokens(tokens, scores.get(leg_id, ()))
             _note_draw(leg, legs)
-    for leg_id, moves in report.moves.items():
-        if leg := legs.get(leg_id):
-            leg.traveller.on_moves(moves, scores.pop(leg_id, ()))
+    for branching in report.branchings:
+        if leg := legs.get(branching.leg):
+            leg.traveller.on_moves(branching.moves, branching.scores)
             _note_draw(leg, legs)
     for leg_id in report.parked:
         if leg := legs.get(leg_id):

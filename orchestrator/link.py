@@ -16,6 +16,7 @@ from baton.block_keys import BlockKey
 from baton.config.schema import RoleName
 from baton.control_pb2_grpc import ControlStub
 from baton.groups import count_held
+from baton.pace import Pace
 from baton.protocol import GRPC_OPTIONS, HEARTBEAT_S, TOKEN_HEADER, WORKER_SILENCE_S
 from baton.worker_pb2_grpc import WorkerStub
 from orchestrator.hindsight import Hindsight
@@ -63,6 +64,7 @@ class Link:
         self.keys: set[BlockKey] = set()
         """What the worker holds, in either tier."""
         self.heard_s = time.monotonic()
+        self._counted: tuple[object, int] = None, 0
         self._truncations: dict[int, asyncio.Future[int]] = {}
         self._metadata = ((TOKEN_HEADER, token),)
         self._metrics = metrics
@@ -94,7 +96,9 @@ class Link:
 
     def held_tokens(self, keys: list[BlockKey]) -> int:
         """How many tokens of the leading keys the worker holds."""
-        return count_held(keys, self.keys, self.hello.fingerprint) if self.keys else 0
+        if keys is not self._counted[0]:  # Routing one sequence asks several times.
+            self._counted = keys, count_held(keys, self.keys, self.hello.fingerprint) if self.keys else 0
+        return self._counted[1]
 
     @contextlib.contextmanager
     def leg(self, traveller: Traveller, resume: pb.Resume, prefill_tokens: int) -> Iterator[Leg]:
@@ -170,8 +174,7 @@ class Link:
                     if problem := self._greet(standing, report.load):
                         return problem
                     tasks.append(asyncio.create_task(self._follow(standings)))
-                for each in (report, *report.later):
-                    self._receive(each)
+                self._receive(report)
             return ""
         finally:
             for task in tasks:
@@ -191,14 +194,17 @@ class Link:
 
     async def _send(self) -> AsyncIterator[pb.Orders]:
         self._has_orders = has_orders = asyncio.Event()
+        pace = Pace()
         while await has_orders.wait() and has_orders is self._has_orders:
             has_orders.clear()
             orders, self._orders = self._orders, pb.Orders()
-            if sum(map(pb.Resume.ByteSize, orders.resumes)) > LARGE_ORDERS_BYTES:  # They may carry files.
+            if len(orders.resumes) > 1 and orders.ByteSize() > LARGE_ORDERS_BYTES:  # They may carry files.
                 for resume in orders.resumes:
                     yield pb.Orders(resumes=[resume])
                 orders.ClearField("resumes")
             yield orders
+            if rest_s := pace.rest_s(len(orders.resumes)):
+                await asyncio.sleep(rest_s)
 
     async def _watch(self, silence: asyncio.Timeout) -> None:
         """Counts beats and not seconds, so that a stall of our own is not held against the worker."""
@@ -232,10 +238,11 @@ class Link:
             self._metrics.count_transfers(started)
             self.pulls.note(started)
         deliver(report, self.legs)
-        if report.HasField("cache"):
-            self.keys.update(report.cache.stored)
-            self.keys.difference_update(report.cache.evicted, report.cache.truncated)
-            self._owner.hindsight.note(report.cache)
+        for events in report.cache:
+            self.keys.update(events.stored)
+            self.keys.difference_update(events.evicted, events.truncated)
+            self._counted = None, 0
+            self._owner.hindsight.note(events)
         for truncation, blocks in report.freed.items():
             if not (freed := self._truncations.pop(truncation)).done():
                 freed.set_result(blocks)
@@ -244,7 +251,7 @@ class Link:
         if self.connected:
             self.state = "lost"
         self._owner.hindsight.note_lost(self.keys)
-        self.keys = set()
+        self.keys, self._counted = set(), (None, 0)
         while self._truncations:
             if not (freed := self._truncations.popitem()[1]).done():
                 freed.set_result(0)

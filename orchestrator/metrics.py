@@ -5,15 +5,18 @@ Prometheus would read all that is left of it as new.
 """
 
 import itertools
+import math
 import time
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
-from prometheus_client.core import Metric
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from baton import worker_pb2 as pb
 from baton.config.schema import ROLES
@@ -33,6 +36,23 @@ class Level(NamedTuple):
     """None unless it is connected."""
 
 
+class Gaps(Collector):
+    """The one histogram that counts every token, for which the library's is too slow."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(SECONDS) + 1)
+        self._sum_s = 0.0
+
+    def observe(self, gap_s: float, count: int) -> None:
+        self._counts[bisect_left(SECONDS, gap_s)] += count
+        self._sum_s += gap_s * count
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = list(zip(map(floatToGoString, [*SECONDS, math.inf]), itertools.accumulate(self._counts), strict=True))
+        name, meaning = "baton_inter_token_latency_seconds", "Between two tokens of a sequence"
+        yield HistogramMetricFamily(name, meaning, buckets, self._sum_s)
+
+
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()
@@ -47,7 +67,8 @@ class Metrics:
             return Histogram(f"baton_{name}_seconds", meaning, labels, registry=self._own, buckets=SECONDS)
 
         self.time_to_first_token = seconds("time_to_first_token", "From a request's arrival to its first token")
-        self.inter_token_latency = seconds("inter_token_latency", "Between two tokens of a sequence")
+        self.inter_token_latency = Gaps()
+        self._own.register(self.inter_token_latency)
         self.request_duration = seconds("request_duration", "From a request's arrival to its end")
         self.stages = seconds("request_stage", "The time that a successful request spent in each stage", "stage")
         self.requests = counter("requests", "Inference requests that have ended", "outcome")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -34,7 +34,7 @@ TRIVIAL_TOKENS, TRIVIAL_CHARS = 4, 12
 class Prompt:
     """A prompt's tokens, with what the orchestrator knows of where they came from."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     tokenizer: Tokenizer
     keys: list[BlockKey] = field(default_factory=list)
     """Of its leading blocks, if they are known already."""
@@ -61,7 +61,7 @@ class Prompt:
         """A digest of what stays the same in every turn of a conversation."""
         messages = self.conversation.messages if self.conversation else []
         first = next((index for index, message in enumerate(messages) if message.role == "user"), 0)
-        words = orjson.dumps([message.text for message in messages[: first + 1]] or self.tokens[:64])
+        words = orjson.dumps([message.text for message in messages[: first + 1]] or list(self.tokens[:64]))
         return sha256(words if messages else words + b"".join(self.files)).digest()
 
     def describe_place(self, token: int) -> str | None:
@@ -83,6 +83,8 @@ class Prompts:
         self.tokenizer = Tokenizer(checkpoint)
         self.pictures = Pictures(tiling, config.allowed_media_domains) if (tiling := Tiling.of(checkpoint)) else None
         self.vocab_size = checkpoint.vocab_size
+        self.has_spare_tokens = max(self.tokenizer.backend.get_vocab().values()) >= self.vocab_size
+        """Whether text can give an id that the model lacks."""
         self.speaks_harmony = checkpoint.is_gpt_oss and CHANNEL in self.tokenizer.added
         writes_harmony = self.speaks_harmony and not config.chat_template
         template: Template | None = (

@@ -54,7 +54,8 @@ class Records:
         sequences = [Sequence(index) for index in range(1 if searches else request.n)]
         if len(sequences) * sum(map(len, prompt.files.values())) > MAX_MEDIA_BYTES:
             raise BadRequest(f"n times the pictures' size is over the limit of {MAX_MEDIA_BYTES:,} bytes", param=param)
-        self._prompts.check_ids(prompt.tokens, param)
+        if not prompt.text or self._prompts.has_spare_tokens:
+            self._prompts.check_ids(prompt.tokens, param)
         sampling = self._sampling(request, min(max_tokens or room, room))
         return Record(
             prompt.tokens, sampling, sequences, "", request.cache_salt, request.priority, time.time(), prompt.media

@@ -91,27 +91,29 @@ class Relay:
         if self._offer:
             self._offer(blocks * self.chain.block_size)
 
-    def on_token(self, token: int, scores: Iterable[pb.Score]) -> None:
-        self.record.commit(sequence := self.chain.sequence, token)
-        sequence.scores += scores
-        self._note_draw()
+    def on_tokens(self, tokens: list[int], scores: Iterable[pb.Score]) -> None:
+        self.chain.commit(tokens)
+        self.chain.sequence.scores += scores
+        self._note_draws(len(tokens))
 
     def on_moves(self, moves: pb.Moves, scores: Sequence[pb.Score]) -> None:
         self.chain.sequence.scores += scores[: -len(moves.tokens)]  # The prompt's come with the first moves.
-        self.record.branch(moves, scores[-len(moves.tokens) :])
+        self.chain.branch(moves, scores[-len(moves.tokens) :])
         self._moves = moves
-        self._note_draw()
+        self._note_draws(1)
 
-    def _note_draw(self) -> None:
+    def _note_draws(self, count: int) -> None:
         if self._claim:
             self._track.claims.advance(self._claim, len(self._claim.keys))
-        self._claim = self._offer = None
-        before_s, self._last_token_s = self._last_token_s, time.monotonic()
-        if before_s:
-            self._track.metrics.inter_token_latency.observe(self._last_token_s - before_s)
-        else:
-            self.ends_s["prefill"] = self._last_token_s
-        if len(self.chain.sequence.tokens) == self._trial_ends_at:
+            self._claim = self._offer = None
+        now_s = time.monotonic()
+        if not self._last_token_s:
+            self.ends_s["prefill"] = self._last_token_s = now_s
+            count -= 1
+        if count:
+            self._track.metrics.inter_token_latency.observe((now_s - self._last_token_s) / count, count)
+        self._last_token_s = now_s
+        if self._trial_ends_at is not None and len(self.chain.sequence.tokens) >= self._trial_ends_at:
             self._end_trial()
         if not self.record.beam_width or self.chain.sequence.finish_reason:  # Until the end, any beam may lose.
             self._notify()

@@ -83,6 +83,8 @@ class LoadBalancing:
         return link.prefill_tokens + LEG_TOKENS * len(link.legs)
 
     def choose(self, links: Sequence[Chosen], fare: Fare) -> Chosen:
+        if len(links) == 1:
+            return links[0]
         costs = {link: self.cost(link, fare) for link in links}
         least = min(costs.values())
         return self._ties.choose([link for link in links if costs[link] == least], fare)

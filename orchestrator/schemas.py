@@ -52,9 +52,9 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+        if not isinstance(fields, dict) or None not in fields.values():
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
@@ -83,7 +83,7 @@ class Message(Body):
     content: Content = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[ToolCall] = []
+    tool_calls: Items[ToolCall] = Field(default_factory=list)  # A default would be deep-copied for each message.
     tool_call_id: str | None = None
 
     @model_validator(mode="after")

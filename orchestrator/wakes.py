@@ -8,7 +8,8 @@ import asyncio
 import time
 
 REST_PER_ROUND = 2.0
-LONGEST_REST_S = 0.05
+LONGEST_REST_S, OR_PER_STREAM_S = 0.05, 0.0002
+"""A round can also be slow because something else held up the loop."""
 
 
 class Wakes:
@@ -27,8 +28,8 @@ class Wakes:
         for event in due:
             event.set()
         if due:  # This comes after the tasks that were just woken.
-            asyncio.get_running_loop().call_soon(self._rest, time.perf_counter())
+            asyncio.get_running_loop().call_soon(self._rest, time.perf_counter(), len(due))
 
-    def _rest(self, started_s: float) -> None:
-        rest_s = min(LONGEST_REST_S, (time.perf_counter() - started_s) * REST_PER_ROUND)
+    def _rest(self, started_s: float, streams: int) -> None:
+        rest_s = min(max(LONGEST_REST_S, streams * OR_PER_STREAM_S), (time.perf_counter() - started_s) * REST_PER_ROUND)
         asyncio.get_running_loop().call_later(rest_s, self._start_round)

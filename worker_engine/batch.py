@@ -100,3 +100,23 @@ class StepReport:
     cache: pb.CacheEvents | None = None
     load: pb.Load = field(default_factory=pb.Load)
     idle: bool = True
+
+    @property
+    def has_news(self) -> bool:
+        """For some job's owner."""
+        return any((self.reserved, self.started, self.progress, self.drawn, self.parked, self.failures, self.freed))
+
+    def of(self, owner: object) -> "StepReport":
+        """Without what concerns only others."""
+        return StepReport(
+            [job for job in self.reserved if job.owner is owner],
+            [each for each in self.started if each[0].owner is owner],
+            [each for each in self.progress if each[0].owner is owner],
+            [each for each in self.drawn if each[0].owner is owner],
+            [job for job in self.parked if job.owner is owner],
+            [each for each in self.failures if each[0].owner is owner],
+            [each for each in self.freed if each[0] is owner],
+            self.cache,
+            self.load,
+            self.idle,
+        )

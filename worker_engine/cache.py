@@ -74,9 +74,13 @@ class Cache:
         self._leases.add(lease := Lease(pool, blocks))
         return lease
 
+    def tier_of(self, keys: Sequence[BlockKey]) -> BlockPool:
+        """That from which they would be lent: the one that has the first."""
+        return self.host if keys and keys[0] not in self.device and keys[0] in self.host else self.device
+
     def lend(self, keys: Sequence[BlockKey]) -> Lease:
-        """The leading keys, from the tier that has the first."""
-        pool = self.device if keys and keys[0] in self.device else self.host
+        """As many leading keys as one tier has."""
+        pool = self.tier_of(keys)
         return self.lease(pool, pool.match(keys))
 
     def take_back(self, *leases: Lease) -> None:

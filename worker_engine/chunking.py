@@ -26,7 +26,11 @@ def cut(shares: dict[Job, int], limits: Limits) -> Iterator[Chunk]:
     shares = shares | _trim_media(shares, limits.step_media)
     scored_left = MAX_SCORED_TOKENS
     for job, count in shares.items():
-        start, count = job.computed, min(count, job.room - job.computed)
+        start, tables = job.computed, [each.rows[0] for each in job.groups]
+        if start + 1 == job.known and job.sequence.tokens and not job.record.beam_width:  # Most chunks only decode.
+            yield Chunk(job, job.sequence.tokens[-1:], start, tables, 1)
+            continue
+        count = min(count, job.room - start)
         picks = int(start + count == job.known)
         if job.scores_prompt:
             unscored = max(0, job.record.sampling.scored_from - start)
@@ -34,7 +38,7 @@ def cut(shares: dict[Job, int], limits: Limits) -> Iterator[Chunk]:
             scored_left -= (picks := max(0, count - unscored))
         if not count:
             continue
-        chunk = Chunk(job, job.tokens(start, start + count), start, [tables.rows[0] for tables in job.groups], picks)
+        chunk = Chunk(job, job.tokens(start, start + count), start, tables, picks)
         yield _with_beams(chunk) if job.record.beam_width else chunk
 
 

@@ -23,6 +23,8 @@ from worker_engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+StartCopies = Callable[[list[Fetch | Offload]], None]
+
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Device, speculation: Speculation) -> None:
@@ -41,11 +43,11 @@ class Engine:
             yield self._scheduler
         self._changed.set()
 
-    def run(self, start_copy: Callable[[Fetch | Offload], None], publish: Callable[[StepReport], None]) -> None:
+    def run(self, start_copies: StartCopies, publish: Callable[[StepReport], None]) -> None:
         while not self._stopped:
             self._changed.clear()
             self.step_started_s = time.monotonic()
-            report = self.step(start_copy)
+            report = self.step(start_copies)
             publish(report)
             if report.idle:
                 self.step_started_s = None
@@ -57,11 +59,11 @@ class Engine:
         self._stopped = True
         self._changed.set()
 
-    def step(self, start_copy: Callable[[Fetch | Offload], None]) -> StepReport:
+    def step(self, start_copies: StartCopies) -> StepReport:
         with self._lock:
             batch = self._scheduler.next_batch()
-        for copy in batch.copies:
-            start_copy(copy)
+        if batch.copies:
+            start_copies(batch.copies)
         chunks = self._speculation.extend(batch.chunks, self._scheduler.limits)
         samples = self._compute(chunks) if chunks else []
         self._speculation.learn(chunks, samples)

@@ -57,7 +57,7 @@ class Holdings:
 
     def furnish(self, job: Job) -> bool:
         """Gives the job the blocks that its next step will write to, if there are enough."""
-        if job.known <= job.room and not job.record.beam_width:
+        if job.has_room:
             return True
         if job.computed >= job.trunk and job.beams < len(job.record.sequences):  # Resumed beams part here.
             job.fork([0] * len(job.record.sequences))

@@ -77,6 +77,11 @@ class Job(Chain):
         return len(self.groups[-1].rows[0]) * self.block_size
 
     @property
+    def has_room(self) -> bool:
+        """Whether its next step surely needs no new block. Beams may have to copy one."""
+        return self.known <= len(self.groups[-1].rows[0]) * self.block_size and not self.record.beam_width
+
+    @property
     def pending(self) -> int:
         """How many positions it could compute in one step."""
         return (self.known if self.computed >= self.trunk else self.trunk) - self.computed
@@ -89,6 +94,18 @@ class Job(Chain):
     @property
     def rank(self) -> tuple[int, float]:
         return self.record.priority, self.record.arrived_s
+
+    @cached_property
+    def is_steered(self) -> bool:
+        """Whether more than the model's logits and the sampling filters goes into the choice of its tokens."""
+        sampling = self.record.sampling
+        penalised = sampling.HasField("repetition_penalty") or sampling.presence_penalty or sampling.frequency_penalty
+        ruled = self.constraints or sampling.min_tokens or sampling.HasField("speech")
+        return bool(penalised or ruled or sampling.logit_bias or self.record.beam_width)
+
+    @cached_property
+    def wants_scores(self) -> bool:
+        return self.record.sampling.returns_logits or self.record.sampling.HasField("top_logprobs")
 
     @cached_property
     def files(self) -> dict[bytes, bytes]:

@@ -66,30 +66,35 @@ class BlockPool:
             self._pins[block] = 1
         return blocks
 
-    def pin(self, blocks: Iterable[int]) -> None:
+    def pin(self, blocks: Sequence[int]) -> None:
+        self.cached -= self.count_cached(blocks)
+        pins = self._pins
         for block in blocks:
-            self.cached -= not self._pins[block]
-            self._pins[block] += 1
+            pins[block] += 1
 
     def unpin(self, blocks: Sequence[int]) -> None:
+        pins = self._pins
         for block in reversed(blocks):
-            self._pins[block] -= 1
-            if self._pins[block]:
+            pins[block] -= 1
+            if pins[block]:
                 continue
             if (key := self._key_of.get(block)) is None:
                 self._free.append(block)
                 continue
             self.cached += 1
-            self._eviction_order.setdefault(block)
+            if block not in self._eviction_order:
+                self._eviction_order[block] = None
             if not self.reuse or len(self._holders[key]) > 1 or block in self._doomed:
                 self.forget(block)
 
     def touch(self, blocks: Sequence[int]) -> None:
         """Marks a sequence's blocks as just used, its head last: so tails go before heads, and shared prefixes last."""
+        order = self._eviction_order
         for block in reversed(blocks):
-            if block in self._key_of:
-                self._eviction_order[block] = None
-                self._eviction_order.move_to_end(block)
+            if block in order:
+                order.move_to_end(block)
+            elif block in self._key_of:
+                order[block] = None
 
     def publish(self, block: int, key: BlockKey) -> None:
         """Lets others find a pinned block, whose bytes will not change again."""

@@ -33,4 +33,4 @@ def fill(jobs: Iterable[Job], budget_tokens: int) -> Iterator[tuple[Job, int]]:
 
 
 def count_rows(shares: dict[Job, int]) -> int:
-    return sum(count * job.beams for job, count in shares.items())
+    return sum([count * job.beams if job.record.beam_width else count for job, count in shares.items()])

@@ -13,7 +13,7 @@ from worker_engine.batch import Chunk, Sample
 from worker_engine.beams import choose_moves
 from worker_engine.job import Job
 from worker_engine.ops.interface import Draw
-from worker_engine.scores import score, wants_scores
+from worker_engine.scores import score
 from worker_engine.steering import steer
 
 Drawer = Callable[[Tensor, Sequence[Draw]], list[int]]
@@ -25,11 +25,7 @@ def sample(logits: Tensor, chunks: Sequence[Chunk], draw: Drawer) -> list[Sample
     for chunk in chunks:
         spans[chunk.job] = slice(row, row := row + chunk.picks * (1 + len(chunk.beams)))
     # Scores are the model's own, so its logits are kept from before anything steers them.
-    own = {
-        chunk.job: logits[spans[chunk.job]].clone()
-        for chunk in chunks
-        if chunk.picks and wants_scores(chunk.job.record.sampling)
-    }
+    own = {chunk.job: logits[spans[chunk.job]].clone() for chunk in chunks if chunk.picks and chunk.job.wants_scores}
 
     due = [(chunk, spans[chunk.job]) for chunk in chunks if chunk.stop >= chunk.job.known]
     drawn = _draw_while_drafts_hold(logits, [each for each in due if not each[0].job.record.beam_width], draw)
@@ -59,7 +55,8 @@ def _draw_while_drafts_hold(logits: Tensor, live: list[tuple[Chunk, slice]], dra
         for row, (chunk, _) in enumerate(live):
             job = chunk.job
             output = job.sequence.tokens + drawn[job] if drawn[job] else job.sequence.tokens
-            steer(picked, row, job, output)
+            if job.is_steered:
+                steer(picked, row, job, output)
             draws.append(draw_for(job, len(output)))
         for (chunk, _), token in zip(live, draw(picked, draws), strict=True):
             drawn[chunk.job].append(token)

@@ -4,10 +4,12 @@ A new request, a hand-off, a preempted job and one whose worker died all start t
 nothing computed, admitted by `_start`.
 """
 
+import math
 import time
-from bisect import insort
+from bisect import bisect_right, insort
 
 from baton import worker_pb2 as pb
+from baton.block_keys import BlockKey
 from baton.errors import ApiError, BadRequest
 from worker_engine.batch import Batch, Fetch, HandedBack, Sample, StepReport
 from worker_engine.cache import Cache
@@ -70,9 +72,9 @@ class Scheduler:
 
     def offer(self, job: Job, offer: pb.Offer) -> None:
         if offer.HasField("token"):
-            job.record.commit(job.sequence, offer.token)
+            job.commit([offer.token])
         elif offer.HasField("moves"):
-            job.record.branch(offer.moves)
+            job.branch(offer.moves)
         job.awaits_prefill = not (offer.HasField("token") or offer.HasField("moves"))
         if not job.awaits_prefill or not any(job.windows):  # A window would have moved on by the end.
             job.lenders = [offer.lender]
@@ -96,30 +98,32 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         self._grow()
-        for job in list(self._running):
-            if job.lenders and job.state is State.RESERVED:
-                self._fetch(job, job.lenders[0].tokens)
+        for job in [job for job in self._running if job.lenders and job.state is State.RESERVED]:
+            self._fetch(job, job.lenders[0].tokens)
         self._admit()
-        runnable = [job for job in self._running if job.state is State.RUNNING and self._holdings.furnish(job)]
+        running = State.RUNNING  # An enum's member is slow to look up.
+        runnable = [job for job in self._running if job.state is running and self._holdings.furnish(job)]
         shares = self.role.share_out(runnable, self.limits.step_tokens) if runnable else {}
         fetches, self._fetches = self._fetches, []
         return Batch(list(cut(shares, self.limits)), [*fetches, *self.cache.start_offloads()])
 
     def commit(self, batch: Batch, samples: list[Sample]) -> StepReport:
+        running = State.RUNNING
         for chunk, sample in zip(batch.chunks, samples, strict=True):
             job = chunk.job
-            self._prefill_tokens += max(0, min(chunk.stop, len(job.record.prompt)) - chunk.start)
-            if job.state is not State.RUNNING:  # It was cancelled while the step ran.
+            if chunk.start < len(job.record.prompt):
+                self._prefill_tokens += min(chunk.stop, len(job.record.prompt)) - chunk.start
+            if job.state is not running:  # It was cancelled while the step ran.
                 continue
             if sample.error:
                 self.fail(job, sample.error)
                 continue
-            job.scores += sample.scores
             for tables in job.groups if chunk.clones else ():
                 tables.clones.clear()
             if sample.tokens or sample.moves:
                 self._commit_draw(job, sample)
             else:
+                job.scores += sample.scores
                 self._holdings.advance(job, chunk.stop)
                 self._report.progress.append((job, job.computed))
         report, self._report = self._report, StepReport()
@@ -146,30 +150,32 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Preempts for each job that has filled its blocks. Blocks that are being offloaded are waited for."""
-        for job in list(self._running):
+        for job in [job for job in self._running if not job.has_room]:
             while job.state is State.RUNNING and not self._holdings.furnish(job) and not self.cache.offloading:
                 if not (victim := self.role.victim([job for job in self._running if job.state is State.RUNNING])):
                     break
                 self._preempt(victim)
 
     def _admit(self) -> None:
-        if not self._waiting:
+        if not self._waiting or len(self._running) >= self.limits.max_batch_size:
             return
-        promised = sum(map(self._unmet, self._running))
-        misfits = 0
+        promised, misfits = sum(map(self._unmet, self._running)), 0
+        coming = {key for job in self._running if job.computed < job.known - 1 for key in _about_to_fill(job)}
         while misfits < min(len(self._waiting), MAX_MISFITS) and len(self._running) < self.limits.max_batch_size:
             job, began_ns = self._waiting[misfits], time.perf_counter_ns()  # Reported, and never consulted.
             chosen = plan(job, self.cache)
             needed = self._holdings.count_needed(job, self.role.reserved_tokens(job), chosen.goal)
             needed += sum(self.pool.count_cached(blocks) - len(blocks) for blocks in chosen.held)
-            if self._awaits_twin(job, chosen):
+            if self._awaits_twin(job, chosen, coming):
                 misfits += 1
             elif needed + promised <= self.pool.available:
-                if self._dequeue(job):
+                if self._dequeue(misfits):
                     misfits = 0
                 self._start(job, chosen)
                 job.started.planning_ns = time.perf_counter_ns() - began_ns
-                promised += self._unmet(job) if job in self._running else 0
+                if job in self._running:
+                    promised += self._unmet(job)
+                    coming.update(_about_to_fill(job))
             elif job.overtaken >= MAX_OVERTAKES:
                 return
             else:
@@ -177,29 +183,28 @@ class Scheduler:
 
     def _unmet(self, job: Job) -> int:
         """How many blocks it is promised, beyond those that it has."""
-        needed = self._holdings.count_needed(job, self.role.reserved_tokens(job), job.computed)
+        length = self.role.reserved_tokens(job)
+        if length <= job.room and not job.record.beam_width and not job.windows[-1]:
+            return 0
+        needed = self._holdings.count_needed(job, length, job.computed)
         return max(0, needed - sum(tables.count_blocks() for tables in job.groups))
 
-    def _awaits_twin(self, job: Job, chosen: Plan) -> bool:
+    def _awaits_twin(self, job: Job, chosen: Plan, coming: set[BlockKey]) -> bool:
         """Whether another job is about to fill the next block that this one needs."""
         block = chosen.held_blocks
-        stop = (block + 1) * job.block_size
-        if not self.pool.reuse or stop > job.reusable:
-            return False
-        key = job.key(block)
-        return any(
-            other.computed < stop <= min(other.known - 1, other.trunk) and other.key(block) == key
-            for other in self._running
-        )
+        return self.pool.reuse and (block + 1) * job.block_size <= job.reusable and job.key(block) in coming
 
-    def _dequeue(self, job: Job) -> bool:
+    def _dequeue(self, place: int) -> bool:
         """Returns whether that changed the order of those left."""
-        self._waiting.remove(job)
-        passed = [other for other in self._waiting if other.record.arrived_s < job.record.arrived_s]
+        job, waiting = self._waiting.pop(place), self._waiting
+        less_urgent = bisect_right(waiting, (_queue_order(job)[0], math.inf), key=_queue_order)
+        passed = [
+            other for other in waiting[:place] + waiting[less_urgent:] if other.record.arrived_s < job.record.arrived_s
+        ]
         for other in passed:
             other.overtaken += 1
         if reordered := any(other.overtaken == MAX_OVERTAKES for other in passed):
-            self._waiting.sort(key=_queue_order)
+            waiting.sort(key=_queue_order)
         return reordered
 
     def _start(self, job: Job, chosen: Plan) -> None:
@@ -227,13 +232,16 @@ class Scheduler:
             self._report.started.append((job, job.started, time.monotonic()))
 
     def _commit_draw(self, job: Job, sample: Sample) -> None:
-        for token in sample.tokens:
-            job.record.commit(job.sequence, token)
-        self._holdings.advance(job, job.known - bool(sample.tokens))
-        if sample.moves and (parents := job.record.branch(sample.moves)):
-            self.pool.unpin(job.fork(parents))
-        self._report.drawn.append((job, sample._replace(scores=tuple(job.scores))))
-        job.scores = []
+        if sample.moves:
+            self._holdings.advance(job, job.known)
+            if parents := job.branch(sample.moves):
+                self.pool.unpin(job.fork(parents))
+        else:
+            job.commit(sample.tokens)
+            self._holdings.advance(job, job.known - 1)
+        if job.scores:
+            sample, job.scores = sample._replace(scores=(*job.scores, *sample.scores)), []
+        self._report.drawn.append((job, sample))
         if job.sequence.finish_reason:
             self.end(job)
         elif self.role.hands_off:
@@ -264,5 +272,10 @@ class Scheduler:
         job.state, job.scores, job.encoded = state, [], None
 
 
+def _about_to_fill(job: Job) -> list[BlockKey]:
+    stop = min(job.known - 1, job.trunk)
+    return job.keys(job.computed // job.block_size, stop - stop % job.block_size)
+
+
 def _queue_order(job: Job) -> tuple[float, float]:
-    return (float("-inf"), job.record.arrived_s) if job.overtaken >= MAX_OVERTAKES else job.rank
+    return (-math.inf, job.record.arrived_s) if job.overtaken >= MAX_OVERTAKES else job.rank

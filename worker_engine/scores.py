@@ -8,10 +8,6 @@ LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot carry."""
 
 
-def wants_scores(sampling: pb.Sampling) -> bool:
-    return sampling.returns_logits or sampling.HasField("top_logprobs")
-
-
 def score(logits: Tensor, rows: list[int], tokens: list[int], sampling: pb.Sampling, known: int) -> list[pb.Score]:
     """A score for each token, from its row of the model's own logits. The first `known` are the prompt's."""
     logprobs = logits.log_softmax(dim=1)

@@ -3,28 +3,25 @@
 import contextlib
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 
 import grpc
 
 from baton import worker_pb2 as pb
 from baton.errors import BadRequest
 from baton.grammar import GrammarCompiler, GrammarError
-from baton.protocol import HEARTBEAT_S, ORCHESTRATOR_SILENCE_S, WRONG_TOKEN, has_token
+from baton.protocol import ORCHESTRATOR_SILENCE_S, WRONG_TOKEN, has_token
 from baton.record import Record
 from baton.worker_pb2_grpc import WorkerServicer
 from worker_engine.batch import HandedBack, StepReport
 from worker_engine.engine import Engine
 from worker_engine.job import Job, State
 from worker_engine.loans import Loans
+from worker_engine.outbox import Outbox
 
 GRAMMAR_THREADS = 2
-MESSAGE_GAP_S = 0.002
-"""Steps that follow each other faster share a message, which costs both ends more than the step's tokens do."""
 FAILURE_KINDS: dict[type, pb.Failure.Kind] = {BadRequest: pb.Failure.BAD_REQUEST, HandedBack: pb.Failure.HANDED_BACK}
 
 
@@ -33,7 +30,7 @@ class Session:
     """One orchestrator's stream, and the jobs that it owns."""
 
     context: grpc.ServicerContext
-    outbox: SimpleQueue[pb.Report | None] = field(default_factory=SimpleQueue)
+    outbox: Outbox = field(default_factory=Outbox)
     jobs: dict[int, Job] = field(default_factory=dict)
     heard_s: float = field(default_factory=time.monotonic)
 
@@ -64,43 +61,19 @@ class WorkerService(WorkerServicer):
         threading.Thread(target=self._obey, args=(session, orders), name="orders", daemon=True).start()
         with self._engine.scheduling() as scheduler:
             holdings = scheduler.cache.holdings()
-        yield pb.Report(hello=self._hello, load=self._load, cache=holdings)
-        for report in _paced(session.outbox):
+        yield pb.Report(hello=self._hello, load=self._load, cache=[holdings])
+        for report in session.outbox:
             if report or not self.stuck:
                 yield report or pb.Report(load=self._load)
 
     def publish(self, step: StepReport) -> None:
-        reports: defaultdict[Session, pb.Report] = defaultdict(pb.Report)
-        for job in step.reserved:
-            reports[job.owner].reserved.append(job.leg)
-        for job, computed in step.progress:
-            reports[job.owner].progress[job.leg] = computed
-        for session, truncation, blocks in step.freed:
-            reports[session].freed[truncation] = blocks
-        for job, started, when_s in step.started:
-            started.age_s = time.monotonic() - when_s
-            reports[job.owner].started.append(started)
-        for job, sample in step.drawn:
-            report = reports[job.owner]
-            report.token_legs.extend([job.leg] * len(sample.tokens))
-            report.tokens.extend(sample.tokens)
-            if sample.moves:
-                report.moves[job.leg].CopyFrom(sample.moves)
-            if sample.scores:
-                report.scores.add(leg=job.leg, scores=sample.scores)
-            if job.state is State.ENDED:
-                job.owner.jobs.pop(job.leg, None)
-        for job in step.parked:
-            reports[job.owner].parked.append(job.leg)
-        for job, error in step.failures:
-            reports[job.owner].failures.add(leg=job.leg, message=str(error), kind=FAILURE_KINDS.get(type(error)))
-            job.owner.jobs.pop(job.leg, None)
-
-        everyone = step.cache is not None or step.load != self._load
-        self._load = step.load
-        for session in list(self._sessions if everyone else reports):
-            reports[session].MergeFrom(pb.Report(load=step.load, cache=step.cache))
-            session.outbox.put(reports[session])
+        everyone, self._load = step.cache is not None or step.load != self._load, step.load
+        for session in list(self._sessions):
+            if (own := step.of(session)).has_news or everyone:
+                with session.outbox.writing() as report:
+                    _write(own, report)
+            for job in [job for job, _ in own.drawn if job.sequence.finish_reason] + [job for job, _ in own.failures]:
+                session.jobs.pop(job.leg, None)
 
     def drop_silent_sessions(self) -> None:
         for session in list(self._sessions):
@@ -121,10 +94,11 @@ class WorkerService(WorkerServicer):
         finally:
             self._sessions.discard(session)
             self._amend(session, pb.Orders(cancels=list(session.jobs)))
-            session.outbox.put(None)
+            session.outbox.close()
 
     def _resume(self, session: Session, resumes: list[pb.Resume]) -> None:
         block_size = self._hello.fingerprint.tokens_per_block
+        plain = []
         for resume in resumes:
             record = Record.from_wire(resume.record)
             job = Job(record, block_size, resume.leg, session, list(resume.lenders), resume.reserve, resume.history)
@@ -134,7 +108,10 @@ class WorkerService(WorkerServicer):
             if job.record.grammar:
                 self._compilers.submit(self._add_guided, job)
             else:
-                with self._engine.scheduling() as scheduler:
+                plain.append(job)
+        if plain:
+            with self._engine.scheduling() as scheduler:
+                for job in plain:
                     scheduler.add(job)
 
     def _add_guided(self, job: Job) -> None:
@@ -164,20 +141,22 @@ class WorkerService(WorkerServicer):
                 scheduler.truncate(session, truncation)
 
 
-def _paced(outbox: SimpleQueue[pb.Report | None]) -> Iterator[pb.Report | None]:
-    """Gives None when a heartbeat is due, and ends when the outbox has None."""
-    sent_s = 0.0
-    while True:
-        try:
-            first = outbox.get(timeout=HEARTBEAT_S)
-        except Empty:
-            yield None
-            continue
-        if (early_s := sent_s + MESSAGE_GAP_S - time.monotonic()) > 0:
-            time.sleep(early_s)
-        later = [outbox.get() for _ in range(outbox.qsize())]
-        if first is None or any(each is None for each in later):
-            return
-        first.later.extend(filter(None, later))
-        sent_s = time.monotonic()
-        yield first
+def _write(step: StepReport, report: pb.Report) -> None:
+    report.load.CopyFrom(step.load)
+    report.cache.extend([step.cache] if step.cache else [])
+    report.reserved.extend([job.leg for job in step.reserved])
+    report.progress.update({job.leg: computed for job, computed in step.progress})
+    report.freed.update({truncation: blocks for _, truncation, blocks in step.freed})
+    for _, started, when_s in step.started:
+        started.age_s = time.monotonic() - when_s
+        report.started.append(started)
+    report.token_legs.extend([job.leg for job, sample in step.drawn for _ in sample.tokens])
+    report.tokens.extend([token for _, sample in step.drawn for token in sample.tokens])
+    for job, sample in step.drawn:
+        if sample.moves:
+            report.branchings.add(leg=job.leg, moves=sample.moves, scores=sample.scores)
+        elif sample.scores:
+            report.scores.add(leg=job.leg, scores=sample.scores)
+    report.parked.extend([job.leg for job in step.parked])
+    for job, error in step.failures:
+        report.failures.add(leg=job.leg, message=str(error), kind=FAILURE_KINDS.get(type(error)))

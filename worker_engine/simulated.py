@@ -23,7 +23,6 @@ from worker_engine.job import Job
 from worker_engine.models.families import read_spec
 from worker_engine.ops.reference import draw_tokens
 from worker_engine.sampler import sample
-from worker_engine.scores import wants_scores
 from worker_engine.tier import Layout, Tier
 from worker_engine.timing import Timing, block_bytes, pool_blocks
 
@@ -68,8 +67,8 @@ class SimulatedRunner:
         time.sleep(speedup and self._timing.step_s(chunks) / speedup)  # Even 0 lets other threads run, as a step does.
         return [
             self._sample(chunk)
-            if _is_steered(chunk.job)
-            else Sample((self._next(chunk.job, chunk.stop),) * chunk.picks)
+            if chunk.job.is_steered or chunk.job.wants_scores
+            else Sample((self._next(chunk.job, chunk.start + len(chunk.tokens)),) * chunk.picks)
             for chunk in chunks
         ]
 
@@ -101,10 +100,3 @@ class SimulatedRunner:
         logits[:, self._ends] = 1  # So that a grammar ends when it may.
         logits[range(len(positions)), [self._next(chunk.job, position) for position in positions]] = SURE
         return sample(logits, [chunk], draw_tokens)[0]
-
-
-def _is_steered(job: Job) -> bool:
-    sampling = job.record.sampling
-    return bool(job.constraints or job.record.beam_width or sampling.logit_bias or sampling.min_tokens) or wants_scores(
-        sampling
-    )

@@ -19,7 +19,7 @@ def steer(logits: Tensor, row: int, job: Job, output: list[int], beam: int = 0) 
         return torch.from_numpy(values).to(logits.device)
 
     if sampling.HasField("repetition_penalty"):
-        seen = tensor(np.unique(job.record.prompt + output))
+        seen = tensor(np.union1d(job.record.prompt, np.array(output, np.int64)))
         values, penalty = logits[row, seen], sampling.repetition_penalty
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if output and (sampling.presence_penalty or sampling.frequency_penalty):

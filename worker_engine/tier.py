@@ -1,11 +1,12 @@
 """The bytes behind a pool of blocks: for each rank, its KV heads of every block."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
-from kvtransfer.memory import Columns, Memory, Range, allocate, copy, merge
+from kvtransfer.memory import Columns, Memory, Range, allocate, copy
 from worker_engine.parallel.shard import Shard
 
 
@@ -33,6 +34,7 @@ class Tier:
         self.memories: list[Memory] = [
             allocate(max(1, blocks * size), device) for size, device in zip(sizes, devices, strict=True)
         ]
+        self._views: dict[tuple[Shard, range | None], torch.Tensor] = {}
 
     @property
     def ranks(self) -> int:
@@ -40,7 +42,9 @@ class Tier:
 
     def blocks(self, shard: Shard, heads: range | None = None) -> torch.Tensor:
         """`[blocks, rows, bytes]`."""
-        return self.layout.columns(shard, heads).of(self.memories[shard.rank].bytes)
+        if (shard, heads) not in self._views:
+            self._views[shard, heads] = self.layout.columns(shard, heads).of(self.memories[shard.rank].bytes)
+        return self._views[shard, heads]
 
     def copy_to(self, other: "Tier", sources: list[int], targets: list[int]) -> None:
         for shard in (Shard(rank, self.ranks) for rank in range(self.ranks)):
@@ -48,5 +52,14 @@ class Tier:
 
 
 def ranges(sources: Sequence[int], targets: Sequence[int]) -> list[Range]:
-    """To move each source block to its target."""
-    return merge([Range(source, target, 1) for source, target in zip(sources, targets, strict=False)])
+    """To move each source block to its target. Blocks that follow each other on both sides share a range."""
+    found: list[Range] = []
+    for _, run in groupby(enumerate(zip(sources, targets, strict=False)), _offsets):
+        (_, (source, target)), *rest = run
+        found.append(Range(source, target, 1 + len(rest)))
+    return found
+
+
+def _offsets(move: tuple[int, tuple[int, int]]) -> tuple[int, int]:
+    index, (source, target) = move
+    return source - index, target - index

@@ -20,10 +20,11 @@ from orchestrator.prompts import Prompts
 from orchestrator.relay import Track
 from orchestrator.request_log import RequestLog
 from orchestrator.text.template import Json
+from orchestrator.text.tokenizer import given_up_if_slow
 
 KEEP_ALIVE_S = 15.0
-INLINE_BODY_BYTES = 8 << 10
-"""A larger body is read on a thread, so that it does not hold up other streams."""
+INLINE_BODY_BYTES = 64 << 10
+"""A larger body, or one with much text that is new, is read on a thread, so that it does not hold up other streams."""
 MAX_HEADER_CHARS = 256
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -106,8 +107,10 @@ class Inference:
             fields = parse_body(body)
             return understand({"prompt_cache_key": _header(request, "X-Session-Id")} | fields, self.model_of(fields))
 
-        is_quick = len(body) <= INLINE_BODY_BYTES and not self.prompts.pictures
-        return work() if is_quick else await asyncio.to_thread(work)
+        if len(body) <= INLINE_BODY_BYTES and not self.prompts.pictures:
+            with given_up_if_slow():
+                return work()
+        return await asyncio.to_thread(work)
 
 
 def _header(request: web.Request, name: str) -> str | None:

@@ -124,7 +124,7 @@ class Completion(OpenAiExchange):
         if first and self._request.echo:
             choice, given = answer.choices[delta.index], self._request.prompt[delta.index // self._request.n]
             text = (given if isinstance(given, str) else answer.tokenizer.decode(given)) + text
-            tokens, scores = choice.relay.record.prompt + tokens, [None, *choice.prompt_scores, *scores]
+            tokens, scores = [*choice.relay.record.prompt, *tokens], [None, *choice.prompt_scores, *scores]
         wanted = self._request.logprobs is not None
         return {
             "text": text,

@@ -20,7 +20,7 @@ def tokenize(fields: Json, prompts: Prompts, max_seq_len: int) -> Json:
         request = TokenizeRequest.parse(fields)
         tokens = prompts.encode(request.prompt, "prompt", max_seq_len, add_special_tokens=request.add_special_tokens)
     else:
-        tokens = prompts.of_conversation(Conversation.parse(fields), max_seq_len, block_size=None).tokens
+        tokens = list(prompts.of_conversation(Conversation.parse(fields), max_seq_len, block_size=None).tokens)
     return {"count": len(tokens), "max_model_len": max_seq_len, "tokens": tokens}
 
 

@@ -32,15 +32,16 @@ class PromptMemo:
     def __init__(self, tokenizer: Tokenizer, template_text: str) -> None:
         """Text is cut before those special tokens that `template_text` mentions."""
         markers = [re.escape(token) for token in tokenizer.firm_boundaries(template_text)]
-        self._cuts = re.compile(f"(?={'|'.join(markers)})" if markers else "(?!)")
+        self._cuts = re.compile("|".join(markers) or "(?!)")
         self._tokenizer = tokenizer
         self._pieces: OrderedDict[Place, Piece] = OrderedDict()
         self._weight = 0
         self._serials = itertools.count()
         self._lock = threading.Lock()
 
-    def encode(self, text: str, cache_salt: str, block_size: int) -> tuple[list[int], list[BlockKey]]:
-        texts = self._cuts.split(text)
+    def encode(self, text: str, cache_salt: str, block_size: int) -> tuple["array[int]", list[BlockKey]]:
+        cuts = [0, *(marker.start() for marker in self._cuts.finditer(text)), len(text)]
+        texts = [text[start:stop] for start, stop in itertools.pairwise(cuts)]
         tokens, keys = array("I"), [root_key(cache_salt)]
         path: list[tuple[Place, Piece]] = []
         before: object = cache_salt, block_size
@@ -60,7 +61,7 @@ class PromptMemo:
             path.append(((before, new), piece))
             before = piece.serial
         self._keep(path)
-        return tokens.tolist(), keys[1:]
+        return tokens, keys[1:]
 
     def _keep(self, path: list[tuple[Place, Piece]]) -> None:
         """The head is touched last, so that it is forgotten last."""

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol, Self
 
 import jinja2
-from jinja2 import ext, meta, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, runtime, sandbox
 
 from baton.checkpoint import Checkpoint
 from baton.errors import BadRequest, ConfigError
 
 Json = dict[str, Any]
+
+LOOP_FIELDS = frozenset({"first", "last", "index", "index0"})
 
 
 class Template(Protocol):
@@ -26,9 +28,7 @@ class Template(Protocol):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag])
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
@@ -62,6 +62,13 @@ class ChatTemplate:
             return self._template.render(self.special_tokens | options | own)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise BadRequest(f"the model's chat template refused the messages: {error}", param="messages") from None
+
+
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates ask `loop` something for every message, and the general check is most of their time."""
+        is_plain = type(obj) is runtime.LoopContext and attr in LOOP_FIELDS
+        return is_plain or super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(ext.Extension):

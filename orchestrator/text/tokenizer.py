@@ -1,8 +1,10 @@
 """Text to tokens and back."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders
@@ -13,6 +15,24 @@ from baton.errors import ConfigError
 BROKEN = "\ufffd"
 CONTEXT_TOKENS = 4
 MAX_PENDING_TOKENS = 64
+QUICK_CHARS = 8 << 10
+
+_only_if_quick = ContextVar("only_if_quick", default=False)
+
+
+class _Slow(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def given_up_if_slow() -> Iterator[None]:
+    """The block is left as soon as it asks for a long text to be tokenised."""
+    reset = _only_if_quick.set(True)
+    try:
+        with contextlib.suppress(_Slow):
+            yield
+    finally:
+        _only_if_quick.reset(reset)
 
 
 class Tokenizer:
@@ -28,12 +48,15 @@ class Tokenizer:
         self.longest_token_chars = max(map(len, self.backend.get_vocab()))
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self.token_bytes = functools.cache(self._token_bytes)
+        self.whole_text = {skip: functools.cache(functools.partial(self._whole_text, skip)) for skip in (False, True)}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return self.encode_each([text], add_special_tokens=add_special_tokens)[0]
 
     def encode_each(self, texts: list[str], *, add_special_tokens: bool = False) -> list[list[int]]:
         """Lets go of the GIL."""
+        if _only_if_quick.get() and sum(map(len, texts)) > QUICK_CHARS:
+            raise _Slow
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
     def firm_boundaries(self, text: str) -> list[str]:
@@ -51,7 +74,13 @@ class Tokenizer:
         ]
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return str(self.backend.decode(tokens, skip_special_tokens=skip_special_tokens))
+        return str(self.backend.decode(list(tokens), skip_special_tokens=skip_special_tokens)) if tokens else ""
+
+    def _whole_text(self, skip_special_tokens: bool, token: int) -> str:
+        """What the token adds after any whole character. Empty unless that is sure, and is whole characters too."""
+        is_sure = isinstance(self.backend.decoder, decoders.ByteLevel)
+        text = self.decode([token], skip_special_tokens=skip_special_tokens) if is_sure else ""
+        return "" if BROKEN in text else text
 
     def _token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be part of a character."""
@@ -73,6 +102,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skip = skip_special_tokens
         self._shown = shown
+        self._whole_text = tokenizer.whole_text[skip_special_tokens]
         self._pending: list[int] = []
         context = list(context[-CONTEXT_TOKENS:])
         whole = not tokenizer.decode(context, skip_special_tokens=skip_special_tokens).endswith(BROKEN)
@@ -81,6 +111,8 @@ class Detokenizer:
     def feed(self, token: int) -> str:
         if token in self._shown:
             return self._restart() + self._shown[token]
+        if not self._pending and (whole := self._whole_text(token)):
+            return whole
         self._pending.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer.backend, token)

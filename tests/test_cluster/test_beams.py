@@ -157,7 +157,7 @@ def test_an_exception_in_a_mixed_batch_leaves_nothing_behind_and_the_next_batch_
 
     def sabotaged(chunks):
         logits = forward(chunks)
-        if any(chunk.job.record.prompt == MIXED[0][0] and chunk.job.known > 40 for chunk in chunks):
+        if any(list(chunk.job.record.prompt) == MIXED[0][0] and chunk.job.known > 40 for chunk in chunks):
             raise RuntimeError("injected")
         return logits
 

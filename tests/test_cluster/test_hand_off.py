@@ -180,7 +180,7 @@ def test_a_step_that_raises_fails_only_the_request_that_caused_it(cluster, monke
     expected = [cluster.ok("/v1/completions", body)["choices"] for body in bodies[:3]]
 
     def forward(chunks, forward=runner.forward):
-        if any(chunk.job.record.prompt == poison and chunk.start > 60 for chunk in chunks):
+        if any(list(chunk.job.record.prompt) == poison and chunk.start > 60 for chunk in chunks):
             raise RuntimeError("injected")
         return forward(chunks)
 

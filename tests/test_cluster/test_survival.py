@@ -162,7 +162,7 @@ def test_workers_drop_what_a_vanished_orchestrator_owned(tiny):
 
 def dies_of_poison(worker):
     def check(chunks):
-        if any(chunk.job.record.prompt == POISON and chunk.start > 20 for chunk in chunks):
+        if any(list(chunk.job.record.prompt) == POISON and chunk.start > 20 for chunk in chunks):
             os.kill(os.getpid(), signal.SIGKILL)
 
     slowed(worker)

@@ -3,8 +3,9 @@ import contextlib
 import pytest
 import torch
 
-from kvtransfer.memory import Columns, Range, TransferError, allocate, merge
+from kvtransfer.memory import Columns, Range, TransferError, allocate
 from kvtransfer.transports import Transports
+from worker_engine.tier import ranges
 
 CPU = torch.device("cpu")
 BLOCKS, ROWS, PITCH = 80, 512, 1024
@@ -60,6 +61,5 @@ def test_the_tcp_port_needs_the_token_and_a_live_ticket(token, wrong_ticket):
     assert not target.bytes.any()
 
 
-def test_ranges_merge_only_if_adjacent_on_both_sides():
-    ranges = [Range(0, 8, 4), Range(4, 12, 4), Range(8, 20, 4), Range(16, 24, 4)]
-    assert merge(ranges) == [Range(0, 8, 8), *ranges[2:]]
+def test_blocks_share_a_range_only_if_adjacent_on_both_sides():
+    assert ranges([0, 1, 2, 3, 7, 8], [8, 9, 10, 4, 5, 6]) == [Range(0, 8, 3), Range(3, 4, 1), Range(7, 5, 2)]

@@ -52,7 +52,8 @@ def test_a_growing_text_gives_the_tokens_and_keys_of_doing_it_whole(tokenizer, t
         text = "".join(turns[:count])
         for salt in ("", "other"):
             whole = tokenizer.encode(text, add_special_tokens=False)
-            assert remembering.encode(text, salt, block_size) == (whole, block_keys(root_key(salt), whole, block_size))
+            tokens, keys = remembering.encode(text, salt, block_size)
+            assert (list(tokens), keys) == (whole, block_keys(root_key(salt), whole, block_size))
 
 
 def test_a_next_turn_tokenises_only_what_is_new_and_old_conversations_are_forgotten(tiny, monkeypatch):
