@@ -9,8 +9,8 @@ import time
 
 BURST = 4
 LEAST_GAP_S, MOST_GAP_S = 0.003, 0.015
-GAP_PER_REQUEST_S = 0.00015
-"""For each request of the last second or so."""
+RECENT_S = 0.3
+GAP_PER_RECENT_REQUEST_S = 0.0006
 
 
 class Pace:
@@ -20,7 +20,7 @@ class Pace:
     def rest_s(self, requests: int) -> float:
         """How long to wait after sending a message in which so many requests began."""
         now_s = time.monotonic()
-        self._requests = self._requests * math.exp(self._sent_s - now_s) + requests
-        gap_s = min(max(LEAST_GAP_S, self._requests * GAP_PER_REQUEST_S), MOST_GAP_S)
-        self._sent_s, self._free_s = now_s, max(self._free_s, now_s - BURST * gap_s) + gap_s
+        self._requests = self._requests * math.exp((self._sent_s - now_s) / RECENT_S) + requests
+        gap_s = min(max(LEAST_GAP_S, self._requests * GAP_PER_RECENT_REQUEST_S), MOST_GAP_S)
+        self._sent_s, self._free_s = now_s, max(self._free_s, now_s - BURST * LEAST_GAP_S) + gap_s
         return max(0.0, self._free_s - now_s)

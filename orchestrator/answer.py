@@ -15,6 +15,7 @@ from orchestrator.intake import Question
 from orchestrator.materialization import Materialization
 from orchestrator.relay import Relay, Track
 from orchestrator.routers import Pin
+from orchestrator.wakes import News
 
 
 class Usage(NamedTuple):
@@ -32,9 +33,8 @@ class Answer:
         self._track = track
         self._pin = Pin()
         self._unfinished: dict[int, asyncio.Task[None]] = {}
-        self._unread: set[int] = set()
+        self._news = News(track.wakes)
         self._error: BaseException | None = None
-        self._changed = asyncio.Event()
         self._counted_records = 0
 
     def __enter__(self) -> Self:
@@ -66,9 +66,8 @@ class Answer:
             for places in [range(question.n)] if record.beam_width else [[place] for place in range(question.n)]:
                 indices = range(len(self.choices), len(self.choices) + len(places))
                 chain = Chain(record, question.block_size, place=places[0], hashed=list(prompt.keys))
-                relay = Relay(
-                    self._track, chain, prompt, conversation, self._pin, functools.partial(self._wake, indices)
-                )
+                notify = functools.partial(self._news.tell, indices)
+                relay = Relay(self._track, chain, prompt, conversation, self._pin, notify)
                 self.choices += [Choice(*each, question.reading) for each in zip(indices, repeat(relay), places)]
                 self._unfinished |= dict.fromkeys(indices, self._start(relay))
         return self.choices[first:]
@@ -98,14 +97,14 @@ class Answer:
 
     def interrupt(self) -> None:
         """Makes a waiting `read` return, with nothing if need be."""
-        self._changed.set()
+        self._news.came.set()
 
     async def read(self) -> list[Delta]:
         """Waits for news. Tokens stay in the record until they are read, so a slow client costs no buffer."""
         if not self._error:
-            await self._changed.wait()
-        self._changed.clear()
-        unread, self._unread = sorted(self._unread & self._unfinished.keys()), set()
+            await self._news.came.wait()
+        self._news.came.clear()
+        unread = sorted(self._news.take() & self._unfinished.keys())
         if self._error and not unread:
             raise self._error
         deltas = []
@@ -126,21 +125,13 @@ class Answer:
         self._track.relays.add(relay)
         return task
 
-    def _wake(self, indices: range) -> None:
-        """A first token does not wait its turn."""
-        self._unread.update(indices)
-        if self._counted_records:
-            self._track.wakes.soon(self._changed)
-        else:
-            self._changed.set()
-
     def _relay_ended(self, relay: Relay, task: asyncio.Task[None]) -> None:
         self._track.relays.remove(relay)
         if relay.cuts:
             self._track.fleet.start_truncating(relay.cuts)
         if not task.cancelled() and (error := task.exception()):
             self._error = error
-            self._changed.set()
+            self._news.came.set()
 
     def _count(self, deltas: list[Delta]) -> None:
         metrics = self._track.metrics

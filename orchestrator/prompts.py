@@ -68,7 +68,8 @@ class Prompt:
         """Where a token stands, counting from 0. None if next to nothing of the client's own text precedes it."""
         if not self.conversation:
             return f"token {token}" if token > TRIVIAL_TOKENS else None
-        offset = len(self.text) - len(self.tokenizer.decode(self.tokens[token:]))
+        decode, is_early = self.tokenizer.decode, token < len(self.tokens) // 2
+        offset = len(decode(self.tokens[:token])) if is_early else len(self.text) - len(decode(self.tokens[token:]))
         # Going back from the end: a message is taken to run until the text of the next begins.
         start = len(self.text)
         for index, message in reversed(list(enumerate(self.conversation.messages))):

@@ -1,6 +1,5 @@
 """An entry for each request: kept a while for `/requests/{id}`, and written to a file if asked. It holds no text."""
 
-import dataclasses
 import itertools
 import logging
 import time
@@ -48,7 +47,7 @@ class RequestLog:
                 stage: round(ends_s[stage] - start_s, 6) for stage, start_s in zip(ends_s, starts_s, strict=False)
             },
             **answer.usage._asdict(),
-            "materialization": dataclasses.asdict(answer.materializations[0]),
+            "materialization": vars(answer.materializations[0]),
         }
         if outcome == "success":
             for stage, seconds in entry["stages_s"].items():

@@ -235,11 +235,11 @@ class Decoding(Body):
 class Generation(Decoding):
     """What chat and completion requests share."""
 
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
     stop: StopStrings = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    response_format: ResponseFormat = Field(default_factory=lambda: ResponseFormat(type="text"))
     prompt_cache_key: Label = ""
 
 
@@ -261,7 +261,7 @@ class ChatRequest(Generation, Conversation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: ToolChoice = Field(default_factory=lambda: ToolChoice(type="auto"))
     parallel_tool_calls: bool = True
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import ssl
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from baton import garbage
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config
 from baton.errors import BatonError, ConfigError, Unavailable
@@ -82,7 +82,7 @@ async def run_orchestrator(
         stack.callback(asyncio.create_task(overview.pulse.keep()).cancel)
         if seat.number == 0:
             stack.callback(asyncio.create_task(autoscale(config, fleet, overview, changes)).cancel)
-        gc.freeze()
+        garbage.settle()
         yield Orchestrator(config, fleet, peers, overview, runner, runner.addresses[0][1])
 
 

@@ -33,3 +33,25 @@ class Wakes:
     def _rest(self, started_s: float, streams: int) -> None:
         rest_s = min(max(LONGEST_REST_S, streams * OR_PER_STREAM_S), (time.perf_counter() - started_s) * REST_PER_ROUND)
         asyncio.get_running_loop().call_later(rest_s, self._start_round)
+
+
+class News:
+    """Which of an answer's choices have unread tokens. Relays hold this, and not the answer, which would be a cycle."""
+
+    def __init__(self, wakes: Wakes) -> None:
+        self.came = asyncio.Event()
+        self._wakes = wakes
+        self._choices: set[int] = set()
+        self._is_first = True
+
+    def tell(self, choices: range) -> None:
+        self._choices.update(choices)
+        if self._is_first:  # A first token does not wait its turn.
+            self.came.set()
+        else:
+            self._wakes.soon(self.came)
+
+    def take(self) -> set[int]:
+        choices, self._choices = self._choices, set()
+        self._is_first = self._is_first and not choices
+        return choices

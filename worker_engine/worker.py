@@ -1,7 +1,6 @@
 """A whole worker: an engine, its gRPC and transfer ports, and a watchdog."""
 
 import functools
-import gc
 import logging
 import os
 import secrets
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from baton import garbage
 from baton import worker_pb2 as pb
 from baton.checkpoint import Checkpoint
 from baton.config.schema import Config
@@ -109,7 +109,7 @@ class Worker:
         self._watchdog = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._watchdog.start()
         self._server.start()
-        gc.freeze()  # A full collection would otherwise walk all of torch and Numba, in the middle of a step.
+        garbage.settle()
 
     @property
     def pool_bytes_on_host(self) -> int:

@@ -136,8 +136,8 @@ async def _gather(exchange: Exchange, answer: Answer) -> web.StreamResponse:
 
 async def _events(exchange: Exchange, answer: Answer) -> AsyncIterator[bytes]:
     while not answer.finished:
-        yield b"".join([event for delta in await answer.read() for event in exchange.events(answer, delta)])
-    yield b"".join(exchange.last_events(answer))
+        events = [event for delta in await answer.read() for event in exchange.events(answer, delta)]
+        yield b"".join([*events, *exchange.last_events(answer)] if answer.finished else events)
 
 
 async def stream(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -37,6 +38,7 @@ def given_up_if_slow() -> Iterator[None]:
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its pool spins, and requests have threads already.
         source = checkpoint.tokenizer_json
         try:
             self.backend = Backend.from_str(source)
