@@ -123,7 +123,7 @@ def test_any_tokens_detokenise_and_the_end_is_never_half_a_character(tokenizer, 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(sentencepiece):
     prompts = Prompts(Config(), sentencepiece)
     conversation = Conversation.parse({"messages": [{"role": "user", "content": "a"}]})
-    assert prompts.of_conversation(conversation, limit=100, block_size=16).tokens == [0, 4]
+    assert list(prompts.of_conversation(conversation, limit=100, block_size=16).tokens) == [0, 4]
 
 
 @pytest.mark.parametrize("continues", [False, True])
