@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,10 @@ from tests.test_worker_engine.forward import (
     sequences_of,
     sizes_of,
 )
+from worker_engine.batch import Stretch
+from worker_engine.ops.cpu import tasks
 from worker_engine.ops.cpu.ops import CpuOps
+from worker_engine.ops.step import Step
 
 SEQUENCES = sequences_of(1, 16, 33, 150)
 CASES = [
@@ -58,6 +62,31 @@ def test_logits_are_the_same_bits_in_any_batch_and_chunking(spec, sizes, _):
     alone = logits_of(forward, SEQUENCES, sizes.block_size)
     for seed in range(5):
         assert torch.equal(logits_of(forward, SEQUENCES, sizes.block_size, seed), alone)
+
+
+@pytest.mark.parametrize(
+    ("spec", "sizes"),
+    [(PLAIN, sizes_of()), (RAGGED, sizes_of(torch.bfloat16, 5)), (replace(SLIDING, sliding_layers=(1,)), sizes_of())],
+)
+def test_sequences_that_share_a_prefix_read_it_together_and_get_the_bits_that_they_would_alone(
+    spec, sizes, monkeypatch
+):
+    forward, size, (prefix,) = tuned(spec, sizes), sizes.block_size, sequences_of(160)
+    common, steps, free = list(range(160 // size)), [], iter(range(160 // size, 80))
+    forward(Step.of([Stretch(prefix, 0, [common, [80 + each for each in common]], 0)], size))
+    for row, (kept, own, rows) in enumerate([(160, 1, 1), (160, 9, 2), (145, 21, 1), (160, 3, 1), (130, 1, 1)]):
+        start = kept - kept % size
+        tokens = prefix[start:kept] + [row] * (own + rows)
+        table = common[: start // size] + [next(free) for _ in range(0, len(tokens), size)]
+        tables = [table, [80 + each for each in table]]
+        forward(Step.of([Stretch(tokens[:-rows], start, tables, 0)], size))
+        steps.append(Stretch(tokens[-rows:], kept + own, tables, rows))
+    alone = torch.cat([forward(Step.of([each], size)).clone() for each in steps])
+
+    made, spans_of = [], tasks.spans_of
+    monkeypatch.setattr(tasks, "spans_of", lambda *args: made.append(spans_of(*args[:-1], 1)) or made[-1])
+    assert torch.equal(forward(Step.of(steps, size)), alone)
+    assert made[0][0].shared.max() >= 144
 
 
 @pytest.mark.slow

@@ -74,41 +74,68 @@ def _rotate_head(head: Pointer, angles: Pointer, half: int) -> None:
 
 @kernel
 def attend(
-    op: Instruction, geometry: Geometry, sight: Sight, run: int, first: int, kv_head: int, scratch: Pointer
+    op: Instruction, geometry: Geometry, sight: Sight, spans: np.ndarray, shared: int, kv_head: int, scratch: Pointer
 ) -> None:
-    """One task's tokens of the sight's `run`, from row `first`, for the query heads that share `kv_head`."""
+    """For the query heads that share `kv_head`. The spans' first `shared` positions are the same blocks, read once."""
     dim, group = geometry.head_dim, geometry.heads // geometry.kv_heads
-    left, table, causal = sight.row_starts[run + 1] - first, sight.tables[run], op.variant != ACROSS
-    tokens = min(geometry.task_tokens, left)
-    rows, length = tokens * group, sight.lengths[run] - (left - tokens if causal else 0)
-    start = _first_seen(length - tokens + 1, op.window) // geometry.block_size * geometry.block_size
+    rows, longest, start = 0, 0, 0
+    for index in range(len(spans)):
+        _, tokens, length, _ = _span(op, geometry, sight, spans, index)
+        rows, longest = rows + tokens * group, max(longest, length)
+        start = _first_seen(length - tokens + 1, op.window) // geometry.block_size * geometry.block_size
     width, skipped = (dim + PAIR - 1) // PAIR * PAIR, start // LANES * LANES
     # An odd count of cache lines keeps rows out of each other's sets. Scores are indexed by position.
-    stride = ((length - skipped) // PAIR + 2) * PAIR + LANES
+    stride = ((longest - skipped) // PAIR + 2) * PAIR + LANES
     queries, outputs, scores = scratch, scratch + rows * width, scratch + (2 * rows * width - skipped)
-    kv = pointer(op.kv, geometry.kv_like) + kv_head * geometry.head_stride
+    keys = pointer(op.kv, geometry.kv_like) + kv_head * geometry.head_stride
+    values, common, shrink = keys + geometry.keys_size, sight.tables[spans[0, 0]], np.float32(1 / np.sqrt(dim))
 
-    shrink = np.float32(1 / np.sqrt(dim))
-    for row in range(rows):
-        query = floats(op.x) + ((first + row // group) * op.x_stride + (kv_head * group + row % group) * dim)
-        for d in range(dim):
-            queries[row * width + d] = query[d] * shrink
+    at = 0  # Counts rows through all the spans.
+    for index in range(len(spans)):
+        first, tokens, _, _ = _span(op, geometry, sight, spans, index)
+        for row in range(tokens * group):
+            query = floats(op.x) + ((first + row // group) * op.x_stride + (kv_head * group + row % group) * dim)
+            for d in range(dim):
+                queries[at * width + d] = query[d] * shrink
+            at += 1
 
-    _score(queries, width, rows, kv, geometry, table, start, length, scores, stride)
-    for row in range(rows):
-        visible = length - tokens + row // group + 1 if causal else length
-        sink = floats(op.extra)[kv_head * group + row % group] if op.extra else np.float32(-np.inf)
-        # The queries are spent, so each row's first cell keeps its softmax's denominator.
-        queries[row * width] = _weigh(
-            scores + row * stride, start, _first_seen(visible, op.window), visible, length, sink
-        )
-    _mix(scores, stride, rows, kv + geometry.keys_size, geometry, table, start, length, outputs, width)
+    at = 0
+    _score(queries, width, rows, keys, geometry, common, start, shared, scores, stride)
+    for index in range(len(spans)):
+        _, tokens, length, table = _span(op, geometry, sight, spans, index)
+        own, after = scores + at * stride, max(start, shared)
+        _score(queries + at * width, width, tokens * group, keys, geometry, table, after, length, own, stride)
+        for row in range(tokens * group):
+            visible = length if op.variant == ACROSS else length - tokens + row // group + 1
+            sink = floats(op.extra)[kv_head * group + row % group] if op.extra else np.float32(-np.inf)
+            # The queries are spent, so each row's first cell keeps its softmax's denominator.
+            seen = _first_seen(visible, op.window)
+            queries[at * width] = _weigh(own + row * stride, start, seen, visible, length, sink)
+            at += 1
 
-    for row in range(rows):
-        y = floats(op.y) + ((first + row // group) * op.y_stride + (kv_head * group + row % group) * dim)
-        denominator = queries[row * width]
-        for d in range(dim):
-            y[d] = outputs[row * width + d] / denominator
+    at = 0
+    _mix(scores, stride, rows, values, geometry, common, start, start, shared, outputs, width)
+    for index in range(len(spans)):
+        first, tokens, length, table = _span(op, geometry, sight, spans, index)
+        own, mixed, after = scores + at * stride, outputs + at * width, max(start, shared)
+        _mix(own, stride, tokens * group, values, geometry, table, start, after, length, mixed, width)
+        for row in range(tokens * group):
+            y = floats(op.y) + ((first + row // group) * op.y_stride + (kv_head * group + row % group) * dim)
+            denominator = queries[at * width]
+            for d in range(dim):
+                y[d] = outputs[at * width + d] / denominator
+            at += 1
+
+
+@kernel
+def _span(
+    op: Instruction, geometry: Geometry, sight: Sight, spans: np.ndarray, index: int
+) -> tuple[int, int, int, np.ndarray]:
+    """Its first row, how many it has, the position after the last key that they see, and their blocks."""
+    run, first = spans[index, 0], spans[index, 1]
+    left = sight.row_starts[run + 1] - first
+    tokens = min(geometry.task_tokens, left)
+    return first, tokens, sight.lengths[run] - (0 if op.variant == ACROSS else left - tokens), sight.tables[run]
 
 
 @kernel
@@ -130,6 +157,8 @@ def _score(
     stride: int,
 ) -> None:
     """`scores = queries @ keys`. Lanes past a block's end hold rubbish, which the next panel or `_weigh` overwrites."""
+    if start >= length:
+        return
     panels, middle, end = _key_panels(keys, geometry, table, start, length)
     while start < length:
         upcoming, next_middle, next_end = _key_panels(keys, geometry, table, end, length)
@@ -194,12 +223,13 @@ def _mix(
     values: Pointer,
     geometry: Geometry,
     table: np.ndarray,
+    origin: int,
     start: int,
     length: int,
     outputs: Pointer,
     width: int,
 ) -> None:
-    """`outputs = weights @ values`, a block at a time, reading no slot past `length`."""
+    """`outputs = weights @ values` from `origin`, of which this adds the blocks from `start` to the slot `length`."""
     block_size, stored = geometry.block_size, geometry.block_stride
     for block in range(start // block_size, (length - 1) // block_size + 1):
         at = block * block_size
@@ -209,4 +239,4 @@ def _mix(
             first = values + (table[block] * stored + d * block_size)
             second = first + LANES * block_size if d + LANES < geometry.head_dim else first
             upcoming, ys = (first + onward, second + onward), (outputs + d, outputs + (d + LANES))
-            multiply(weights + at, stride, rows, depth, (first, second), upcoming, ys, width, at > start, None)
+            multiply(weights + at, stride, rows, depth, (first, second), upcoming, ys, width, at > origin, None)

@@ -92,8 +92,11 @@ class CpuOps(Ops[Buffer, Panels]):
         result = program(Step.of([], self.sizes.block_size))
         tapes = [(np.array(instructions, tape.INSTRUCTION), summed) for instructions, summed in self._tapes]
 
+        windows, cores = self.spec.windows, usable_cores()
+
         def play(step: Step) -> Tensor:
-            step, spans = step._replace(features=np.ascontiguousarray(step.features)), tasks.spans_of(step, geometry)
+            step = step._replace(features=np.ascontiguousarray(step.features))
+            spans = tasks.spans_of(step, geometry, windows, cores)
             for instructions, summed in tapes:
                 team.play(instructions, step, spans)
                 if summed and self.sum_over_ranks:

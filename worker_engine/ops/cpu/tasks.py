@@ -1,39 +1,39 @@
 """How each instruction splits into tasks, and which kernel a task runs."""
 
-from itertools import pairwise
-
-import numpy as np
+from collections.abc import Sequence
 
 from worker_engine.ops.cpu import attention, experts, kernels, linear, tape
+from worker_engine.ops.cpu.bundles import NO_BUNDLES, Bundles, bundle
 from worker_engine.ops.cpu.linear import BAND_ROWS
 from worker_engine.ops.cpu.panels import PAIR
 from worker_engine.ops.cpu.tape import Geometry, Instruction
 from worker_engine.ops.cpu.vectors import LANES, Pointer, kernel
-from worker_engine.ops.step import Sight, Step
+from worker_engine.ops.step import Step
 
 ROWWISE_TASK_ROWS = 8
 LINEAR_TASK_PAIRS = 3
 
-Spans = tuple[np.ndarray, np.ndarray]
-"""The run and first row of each task of attention: of the causal kind, and of the other."""
+Spans = tuple[Bundles, Bundles, Bundles]
+"""For attention that sees all that is behind, that sees a window of it, and that is not causal."""
 
 
-def spans_of(step: Step, geometry: Geometry) -> Spans:
-    def of(sight: Sight) -> np.ndarray:
-        spans = [
-            (run, row)
-            for run, (start, stop) in enumerate(pairwise(sight.row_starts.tolist()))
-            for row in reversed(range(start, stop, geometry.task_tokens))  # Longest first.
-        ]
-        return np.array(spans, np.int32).reshape(-1, 2)
+def spans_of(step: Step, geometry: Geometry, windows: Sequence[int], cores: int) -> Spans:
+    return (
+        NO_BUNDLES if windows[0] else bundle(step.behind[0], geometry, cores),
+        bundle(step.behind[0], geometry) if windows[-1] else NO_BUNDLES,
+        bundle(step.across, geometry) if len(step.across.lengths) else NO_BUNDLES,
+    )
 
-    return of(step.behind[0]), of(step.across)
+
+@kernel
+def _bundles(op: Instruction, spans: Spans) -> Bundles:
+    return spans[2 if op.variant == tape.ACROSS else 1 if op.window else 0]
 
 
 @kernel
 def count(op: Instruction, geometry: Geometry, step: Step, spans: Spans) -> int:
     if op.kind == tape.ATTEND:
-        return len(spans[1] if op.variant == tape.ACROSS else spans[0]) * geometry.kv_heads
+        return len(_bundles(op, spans).shared) * geometry.kv_heads
     if op.kind == tape.LINEAR or op.kind == tape.GATED_LINEAR:
         routed = op.extent == tape.ROUTED
         bands = experts.most_bands(geometry, len(step.tokens)) if routed else _ceil(_rows(op, step), BAND_ROWS)
@@ -44,9 +44,10 @@ def count(op: Instruction, geometry: Geometry, step: Step, spans: Spans) -> int:
 @kernel
 def run(op: Instruction, geometry: Geometry, step: Step, spans: Spans, task: int, scratch: Pointer) -> None:
     if op.kind == tape.ATTEND:
-        sight, own = (step.across, spans[1]) if op.variant == tape.ACROSS else (step.behind[op.group], spans[0])
-        kv_head, span = divmod(task, len(own))
-        attention.attend(op, geometry, sight, own[span, 0], own[span, 1], kv_head, scratch)
+        sight, own = step.across if op.variant == tape.ACROSS else step.behind[op.group], _bundles(op, spans)
+        kv_head, index = divmod(task, len(own.shared))
+        members = own.spans[own.starts[index] : own.starts[index + 1]]
+        attention.attend(op, geometry, sight, members, own.shared[index], kv_head, scratch)
     elif op.kind == tape.LINEAR or op.kind == tape.GATED_LINEAR:
         _run_linear(op, geometry, step, task, scratch)
     elif op.kind == tape.ROUTE:
