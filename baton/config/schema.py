@@ -73,7 +73,7 @@ class SpeculativeConfig(Section):
     """Drafts come from grammars and from repeated text. `DraftTarget` adds `speculative_model`."""
     speculative_model: str | None = None
     """A small model with the same tokenizer, as a hub name or a folder. CPU only."""
-    max_draft_len: Count = 4
+    max_draft_len: Count = 5
     """The most [draft tokens](architecture.md#the-engine) in a step; 0 turns them off."""
 
     @model_validator(mode="after")

@@ -107,5 +107,5 @@ def test_a_drafter_continues_a_repeat_and_backs_off_when_it_misses():
         speculation.learn(chunks, [Sample((0,) * (1 + accepted))])
         return chunks[0].tokens[1:]
 
-    assert [draft(2), draft(0)] == [[3, 4], [3, 4, 9, 1]]
+    assert draft(2) == [3, 4, 9]
     assert 5 < sum(bool(draft(0)) for _ in range(200)) < 20

@@ -33,7 +33,7 @@ class DraftModel:
         checkpoint = Checkpoint.fetch(own, weights=True)
         if checkpoint.tokenizer_digest != target.fingerprint.tokenizer:
             raise ConfigError(f"speculative_model {name} has another tokenizer than the model")
-        if not target.ops.free_tokens or target.ops.spec.encoder:
+        if target.device != "cpu" or not target.ops.free_tokens or target.ops.spec.encoder:
             raise ConfigError("speculative_model is implemented only on CPU, for text models without experts")
         self.rank = Rank(own, servers, checkpoint)
         if any(self.rank.spec.windows + target.ops.spec.windows):

@@ -8,7 +8,7 @@ from worker_engine.batch import Chunk, Sample
 from worker_engine.chunking import Limits
 from worker_engine.job import Job
 
-MISSES_BEFORE_PAUSE = 4
+MISSES_BEFORE_PAUSE = 8
 LONGEST_PAUSE_STEPS = 32
 
 

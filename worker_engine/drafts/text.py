@@ -3,7 +3,7 @@
 from worker_engine.batch import Chunk
 from worker_engine.drafts.speculation import Drafter
 
-NGRAM_SIZES = 4, 3, 2
+NGRAM_SIZES = 8, 4, 3, 2, 1
 SEARCHED_TOKENS = 8192
 
 
@@ -18,22 +18,17 @@ class GrammarDrafter(Drafter):
 
 
 class NgramDrafter(Drafter):
-    """Guesses that what followed the last few tokens before will follow them again."""
+    """Guesses that what followed the last few tokens before will follow them again: the further, the more match."""
 
     _text = ""  # A character for each recent token, so that `str.rfind` can do the searching.
     _seen = 0
-    _length = 2
 
     def propose(self, chunk: Chunk, limit: int) -> list[int]:
         new = chunk.job.tokens(max(self._seen, chunk.stop - SEARCHED_TOKENS), chunk.stop)
         self._text = text = (self._text + "".join(map(chr, new)))[-SEARCHED_TOKENS:]
         self._seen = chunk.stop
         for size in NGRAM_SIZES:
-            if (at := text.rfind(text[-size:], 0, -1)) >= 0:
-                sequel, count = text[at + size :], min(limit, self._length)
+            if size < len(text) and (at := text.rfind(text[-size:], 0, -1)) >= 0:
+                sequel, count = text[at + size :], min(limit, size + 1)
                 return [ord(sequel[index % len(sequel)]) for index in range(count)]  # A short sequel is a loop.
         return []
-
-    def learn(self, proposed: int, accepted: int) -> None:
-        super().learn(proposed, accepted)
-        self._length = 2 * accepted + 1
