@@ -85,11 +85,13 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight
     if splits > 1:
         parts = queries.new_empty((rows, heads, splits, dim), dtype=torch.float32)
         log_sums = queries.new_empty((rows, heads, splits), dtype=torch.float32)
-    tiles = triton.cdiv(_longest_run(queries, sight) * heads // kv_heads, tile)
-    attention_kernels.attend[tiles * splits, kv_heads, runs](
+    group = heads // kv_heads
+    tiles = runs * triton.cdiv(group, tile) if decoding else rows * group // tile + runs  # At most.
+    attention_kernels.attend[tiles * splits, kv_heads](
         *(queries, keys, values, parts, log_sums, sight.row_starts, sight.lengths, sight.tables, reach.sinks),
         *(queries.stride(0), sight.tables.stride(0), keys.stride(0), math.log2(math.e) / math.sqrt(dim), splits),
         reach.window or NO_WINDOW,
+        runs,
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=dim,
@@ -98,6 +100,7 @@ def triton_attention(queries: Tensor, keys: Tensor, values: Tensor, sight: Sight
         ROWS=tile,
         KEYS=32 if queries.dtype == torch.float32 else 64,
         CAUSAL=reach.causal,
+        DECODING=decoding,
         SPLIT=splits > 1,
         INTERPRETED=triton.knobs.runtime.interpret,
     )

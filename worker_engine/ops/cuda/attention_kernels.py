@@ -29,21 +29,39 @@ def fold_keys(
     return new_peaks, sums * fade + tl.sum(weights, 1), mixed
 
 
-@triton.jit(do_not_specialize=["table_stride", "splits"])
+@triton.jit
+def first_tile(row_starts, run, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    """Each run starts a tile further on than the rows before it need, so that no two share one."""
+    return tl.load(row_starts + run) * GROUP // ROWS + run
+
+
+@triton.jit
+def find_run(row_starts, runs, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+    low, high = tile * 0, runs
+    while high - low > 1:
+        middle = (low + high) // 2
+        begun = first_tile(row_starts, middle, GROUP, ROWS) <= tile
+        low, high = tl.where(begun, middle, low), tl.where(begun, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["table_stride", "splits", "runs"])
 def attend(
     q, keys, values, y, log_sums, row_starts, lengths, tables, sinks,
-    q_stride, table_stride, block_stride, scale, splits, window,
+    q_stride, table_stride, block_stride, scale, splits, window, runs,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, SPLIT: tl.constexpr, INTERPRETED: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, CAUSAL: tl.constexpr, DECODING: tl.constexpr, SPLIT: tl.constexpr,
+    INTERPRETED: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles x splits, KV heads, runs); `y` is `[rows, heads, splits, dim]`; `scale` is in base 2."""
-    tile, split, kv_head, run = (
-        tl.program_id(0) // splits,
-        tl.program_id(0) % splits,
-        tl.program_id(1),
-        tl.program_id(2),
-    )
+    """The grid is (tiles x splits, KV heads); `y` is `[rows, heads, splits, dim]`; `scale` is in base 2."""
+    tile, split, kv_head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
     group: tl.constexpr = HEADS // KV_HEADS
+    if DECODING:
+        tiles_per_run: tl.constexpr = (group + ROWS - 1) // ROWS
+        run, tile = tile // tiles_per_run, tile % tiles_per_run
+    else:
+        run = find_run(row_starts, runs, tile, group, ROWS)
+        tile -= first_tile(row_starts, run, group, ROWS)
     first_row, length = tl.load(row_starts + run), tl.load(lengths + run)
     count = tl.load(row_starts + run + 1) - first_row
     if tile * ROWS >= count * group:

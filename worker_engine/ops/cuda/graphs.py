@@ -54,18 +54,19 @@ class DecodeGraphs:
         self._replays = {size: capture(run(size)) for size in reversed(self._sizes)}
 
     def covers(self, step: Step) -> bool:
-        decodes = len(step.tokens) == len(step.behind[0].lengths) == len(step.picked) and not len(step.features)
+        """Steps whose rows all need logits: they decode, or check drafts."""
+        decodes = len(step.tokens) == len(step.picked) and not len(step.features)
         return decodes and len(step.tokens) <= self._sizes[-1]
 
     def __call__(self, step: Step) -> Tensor:
         count, rows = len(step.tokens), self._padding.copy()
         rows[:2, :count] = step.tokens, step.positions
-        for sight, lengths, slots, tables in zip(
-            (*step.behind, step.across), rows[2::2], rows[3::2], self._tables, strict=True
-        ):
+        sights = *step.behind, step.across
+        for sight, lengths, slots, tables in zip(sights, rows[2::2], rows[3::2], self._tables, strict=True):
             if len(sight.lengths):  # A graph has a run for each row.
                 sizes = np.diff(sight.row_starts)
-                lengths[:count], slots[: len(sight.slots)] = sight.lengths.repeat(sizes), sight.slots
+                later_rows = 0 if sight is step.across else sight.row_starts[1:].repeat(sizes) - np.arange(1, count + 1)
+                lengths[:count], slots[: len(sight.slots)] = sight.lengths.repeat(sizes) - later_rows, sight.slots
                 tables[:count, : sight.tables.shape[1]].copy_(torch.from_numpy(sight.tables.repeat(sizes, axis=0)))
         self._rows.copy_(torch.from_numpy(rows))
         return self._replays[self._sizes[bisect_left(self._sizes, count)]]()[:count]

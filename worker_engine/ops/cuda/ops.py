@@ -17,11 +17,14 @@ from worker_engine.ops.reference import Dense, ReferenceOps
 from worker_engine.ops.step import Step
 
 GATE_TILE = 1024
+FREE_TOKENS = 16
+"""A product is bound by reading the weights far beyond this, but in a graph each row reads its KV anew."""
 
 
 class CudaOps(ReferenceOps):
     def __init__(self, spec: DecoderSpec, sizes: Sizes, device: torch.device) -> None:
         super().__init__(spec, sizes, device)
+        self.free_tokens = 0 if spec.experts else min(FREE_TOKENS, sizes.max_batch_size)
         self._attention = choose_attention(spec, sizes, device)
 
     def compile_decoder(self, decoder: Callable[[Step], Tensor]) -> Callable[[Step], Tensor]:
