@@ -1,9 +1,10 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PEER ?= localhost:8100
 BIN := .venv/bin
 STUBS ?= .
 
-.PHONY: run test test-models test-deploy soak docs lint stubs check-stubs
+.PHONY: run test test-models test-deploy soak bench check-gpu bench-gpu docs lint stubs check-stubs
 
 run: .venv/installed
 	$(BIN)/baton serve $(MODEL)
@@ -22,6 +23,16 @@ test-deploy: .venv/installed
 
 soak: .venv/installed
 	tests/sealed $(BIN)/python -m tests.soak
+
+# Beside the llama.cpp server at this URL; docs/performance.md says how to start it.
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.peer $(PEER)
+
+check-gpu: .venv/installed
+	tests/sealed $(BIN)/python -m tests.gpu
+
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu
 
 docs: .venv/installed
 	$(BIN)/python -m baton.config.reference docs/config.md

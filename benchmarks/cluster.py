@@ -15,16 +15,16 @@ from baton_cli.bench.prose import Prose
 from tests.cluster import Api, wait_until
 from tests.models import SMOL
 from tests.test_baton_cli.launch import Launched
+from tests.test_baton_cli.launch import serving as serving_in
 
 prose, chance = Prose(None, SMOL), random.Random(0)
 
 
 @contextlib.contextmanager
-def serving(settings: str = "") -> Iterator[Launched]:
+def serving(settings: str = "", model: str = SMOL) -> Iterator[Launched]:
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "baton.yaml")).write_text(f"model: {SMOL}\nport: 0\n{settings}")
-        with Launched(Path(folder, "log"), "serve", "-c", config) as launch:
-            yield launch
+        with serving_in(Path(folder), f"model: {model}\n{settings}") as launched:
+            yield launched
 
 
 def token_times_s(api: Api, prompt: str, max_tokens: int) -> Iterator[float]:

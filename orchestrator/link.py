@@ -163,12 +163,13 @@ class Link:
 
     async def _listen(self, channel: grpc.aio.Channel, silence: asyncio.Timeout) -> str:
         self._orders = pb.Orders()
+        self._has_orders = has_orders = asyncio.Event()
         tasks = [asyncio.create_task(self._watch(silence))]
         try:
             standings = ControlStub(channel).Follow(metadata=self._metadata)
             if not (standing := await standings.read()):
                 return ""
-            async for report in WorkerStub(channel).Attach(self._send(), metadata=self._metadata):
+            async for report in WorkerStub(channel).Attach(self._send(has_orders), metadata=self._metadata):
                 self.heard_s = time.monotonic()
                 if report.HasField("hello"):
                     if problem := self._greet(standing, report.load):
@@ -179,6 +180,8 @@ class Link:
         finally:
             for task in tasks:
                 task.cancel()
+            self._has_orders = asyncio.Event()
+            has_orders.set()
             self._lose_state()  # Before anything else can run, so that no leg is sent down a dead stream.
 
     async def _follow(self, standings: Any) -> None:
@@ -192,8 +195,8 @@ class Link:
                     return
                 self._greet(standing, self.load)
 
-    async def _send(self) -> AsyncIterator[pb.Orders]:
-        self._has_orders = has_orders = asyncio.Event()
+    async def _send(self, has_orders: asyncio.Event) -> AsyncIterator[pb.Orders]:
+        """Ends once the event is no longer the link's."""
         pace = Pace()
         while await has_orders.wait() and has_orders is self._has_orders:
             has_orders.clear()

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.gpu import DEVICE
 from tests.test_worker_engine.forward import (
     FP8,
     GPT_OSS,
@@ -25,8 +26,6 @@ from tests.test_worker_engine.forward import (
 from worker_engine.ops.cuda import attention
 from worker_engine.ops.cuda.graphs import DecodeGraphs
 from worker_engine.ops.cuda.ops import CudaOps
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def eager(spec, sizes):

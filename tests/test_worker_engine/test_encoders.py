@@ -10,6 +10,7 @@ from baton.checkpoint import Checkpoint
 from baton.record import Record
 from tests import models
 from tests.cluster import make_config
+from tests.gpu import DEVICE
 from tests.media import file_of, noise, picture
 from worker_engine import rank, runner
 from worker_engine.batch import Chunk, Stretch
@@ -18,7 +19,6 @@ from worker_engine.ops.cuda import attention
 from worker_engine.ops.cuda import ops as cuda
 from worker_engine.ops.reference import ReferenceOps
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CASES = {
     "whisper": (models.build_whisper, noise(1).tobytes(), pb.Medium(start=0, stop=112)),
     "smolvlm": (models.build_smolvlm, file_of(picture()), pb.Medium(part=1, start=100, stop=109)),
