@@ -22,9 +22,9 @@ prose, chance = Prose(None, SMOL), random.Random(0)
 
 @contextlib.contextmanager
 def serving(settings: str = "", model: str = SMOL) -> Iterator[Launched]:
-    with tempfile.TemporaryDirectory() as folder:
-        with serving_in(Path(folder), f"model: {model}\n{settings}") as launched:
-            yield launched
+    lines = f"model: {model}\n{settings}"
+    with tempfile.TemporaryDirectory() as folder, serving_in(Path(folder), lines) as launch:
+        yield launch
 
 
 def token_times_s(api: Api, prompt: str, max_tokens: int) -> Iterator[float]:

@@ -55,6 +55,8 @@ class Job(Chain):
     """Its blocks for each of the `windows`, while it has any."""
     encoded: tuple[pb.Medium, Any] | None = None
     """The encoder's output for a medium that its last chunk ended within."""
+    tally: Any = None
+    """What steering has derived from its record, on the device."""
     overtaken: int = 0
     """How many later arrivals have been admitted while it waited."""
     scores: list[pb.Score] = field(default_factory=list)

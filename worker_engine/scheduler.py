@@ -269,7 +269,7 @@ class Scheduler:
     def _release(self, job: Job, state: State) -> None:
         self._running.pop(job, None)
         self._holdings.release(job)
-        job.state, job.scores, job.encoded = state, [], None
+        job.state, job.scores, job.encoded, job.tally = state, [], None, None
 
 
 def _about_to_fill(job: Job) -> list[BlockKey]:

@@ -1,5 +1,8 @@
 """What a request does to the model's logits before a token is chosen: penalties, bias, and what it rules out."""
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,25 +14,55 @@ LATEST_FIRST_TIMESTAMP = 50
 """Whisper was trained to start its first segment within a second."""
 
 
+class Tally:
+    """What a job's record says of each token of the vocabulary, kept so that a step's work does not grow with it."""
+
+    def __init__(self, job: Job, logits: Tensor) -> None:
+        self._prompt, self._biases = job.record.prompt, job.record.sampling.logit_bias
+        self._vocab_size, self._device = logits.shape[1], logits.device
+        self._counted = 0
+
+    @cached_property
+    def in_prompt(self) -> Tensor:
+        return self._sum(self._prompt, 1) > 0
+
+    @cached_property
+    def bias(self) -> Tensor:
+        return self._sum(list(self._biases), [self._biases[token] for token in self._biases])
+
+    def in_output(self, output: list[int], settled: int) -> Tensor:
+        """How often each is in it. The first `settled` tokens will begin every later output too."""
+        if settled > self._counted:
+            self._counts.add_(self._sum(output[self._counted : settled], 1))
+            self._counted = settled
+        return self._counts + self._sum(output[settled:], 1) if len(output) > settled else self._counts
+
+    @cached_property
+    def _counts(self) -> Tensor:
+        return self._sum([], 1)
+
+    def _sum(self, tokens: Sequence[int], amounts: float | list[float]) -> Tensor:
+        places = torch.from_numpy(np.array(tokens, np.int64)).to(self._device)
+        sums = torch.zeros(self._vocab_size, device=self._device)
+        return sums.index_add_(0, places, sums.new_tensor(amounts).expand(len(places)))
+
+
 def steer(logits: Tensor, row: int, job: Job, output: list[int], beam: int = 0) -> None:
     """Changes the row, from which the token after `output` will be chosen."""
-    sampling = job.record.sampling
-
-    def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(logits.device)
-
+    sampling, own = job.record.sampling, logits[row]
+    tally = job.tally = job.tally or Tally(job, logits)
+    settled = 0 if job.record.beam_width else len(job.sequence.tokens)
     if sampling.HasField("repetition_penalty"):
-        seen = tensor(np.union1d(job.record.prompt, np.array(output, np.int64)))
-        values, penalty = logits[row, seen], sampling.repetition_penalty
-        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+        seen, penalty = tally.in_prompt.logical_or(tally.in_output(output, settled)), sampling.repetition_penalty
+        penalised = (torch.minimum if penalty > 1 else torch.maximum)(own / penalty, own * penalty)
+        torch.where(seen, penalised, own, out=own)
     if output and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = map(tensor, np.unique(output, return_counts=True))
-        logits[row, seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        counts = tally.in_output(output, settled)
+        own -= sampling.presence_penalty * counts.sign() + sampling.frequency_penalty * counts
     if sampling.logit_bias:
-        biased, biases = zip(*sampling.logit_bias.items(), strict=True)
-        logits[row, list(biased)] += tensor(np.array(biases, np.float32))
+        own += tally.bias
     if sampling.HasField("speech"):
-        _keep_speech_rules(logits[row], sampling.speech, output)
+        _keep_speech_rules(own, sampling.speech, output)
 
     too_early = list(sampling.stop_tokens) if len(output) < sampling.min_tokens else []
     if job.constraints:
@@ -38,9 +71,9 @@ def steer(logits: Tensor, row: int, job: Job, output: list[int], beam: int = 0) 
         if too_early and allowed.sum() > allowed[too_early].sum():  # A grammar that can only end outranks min_tokens.
             allowed[too_early] = False
         # Allowed tokens stay above the rest even if the model gave them NaN.
-        logits[row].nan_to_num_(nan=-1e30, neginf=-1e30).masked_fill_(tensor(~allowed), -torch.inf)
+        own.nan_to_num_(nan=-1e30, neginf=-1e30).masked_fill_(torch.from_numpy(~allowed).to(own.device), -torch.inf)
     elif too_early:
-        logits[row, too_early] = -torch.inf
+        own[too_early] = -torch.inf
 
 
 def _keep_speech_rules(logits: Tensor, rules: pb.SpeechRules, output: list[int]) -> None:
