@@ -1,13 +1,12 @@
 """A whole worker: an engine, its gRPC and transfer ports, and a watchdog."""
 
-import functools
 import logging
 import os
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -26,8 +25,8 @@ from worker_engine.cache import Cache
 from worker_engine.copier import Copier
 from worker_engine.device import Device
 from worker_engine.drafts.model import DraftModel, ModelDrafter
-from worker_engine.drafts.speculation import Drafter, Speculation
-from worker_engine.drafts.text import GrammarDrafter, NgramDrafter
+from worker_engine.drafts.speculation import Speculation
+from worker_engine.drafts.text import BETTER_THAN_A_MODEL, GrammarDrafter, NgramDrafter
 from worker_engine.engine import Engine
 from worker_engine.loans import Loans
 from worker_engine.pool import BlockPool
@@ -128,11 +127,11 @@ class Worker:
         self.engine.runner.close()
 
     def _speculation(self, runner: Device, role: Role) -> Speculation:
-        kinds: list[Callable[[], Drafter]] = [GrammarDrafter, NgramDrafter]
         name = self._config.generation_servers.speculative_config.speculative_model
-        if name and self._drafts(role) and isinstance(runner, Runner):
-            kinds.append(functools.partial(ModelDrafter, DraftModel(self._config, name, runner)))
-        return Speculation(kinds)
+        if not (name and self._drafts(role) and isinstance(runner, Runner)):
+            return Speculation([GrammarDrafter, NgramDrafter])
+        model = DraftModel(self._config, name, runner)
+        return Speculation([GrammarDrafter, lambda: NgramDrafter(BETTER_THAN_A_MODEL), lambda: ModelDrafter(model)])
 
     def _drafts(self, role: Role) -> int:
         return 0 if role.hands_off else self._config.generation_servers.speculative_config.max_draft_len

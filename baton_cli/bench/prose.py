@@ -30,13 +30,13 @@ class Prose:
         except ConfigError:
             say(f"note: no tokenizer for {model}, so prompt lengths are estimates; name one with --tokenizer", "yellow")
 
-    def passage(self, tokens: int, chance: random.Random) -> str:
+    def passage(self, tokens: int, chance: random.Random, label: str = "") -> str:
         """It starts at a random word, so no two share a prefix that a server could cache."""
         start = chance.randrange(len(self._words))
-        text = " ".join(self._words[(start + index) % len(self._words)] for index in range(tokens))
+        text = label + " ".join(self._words[(start + index) % len(self._words)] for index in range(tokens))
         if self._tokenizer is None:
             return text[: int(tokens * CHARS_PER_TOKEN)]
-        return text[: self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens - 1][1]]
+        return text[: max(len(label), self._tokenizer.encode(text, add_special_tokens=False).offsets[tokens - 1][1])]
 
 
 def _python_manual() -> str:

@@ -11,7 +11,7 @@ from baton.errors import BatonError
 from baton_cli.bench.arrivals import Arrival, Demand, Served, Targets, summarise
 from baton_cli.bench.prose import Prose
 from baton_cli.bench.report import Outputs, goodput_panels, goodput_table
-from baton_cli.bench.run import Subject
+from baton_cli.bench.run import WARM_UP_TOKENS, Subject
 from baton_cli.bench.workloads import Client
 from baton_cli.server import Json, connect
 from baton_cli.terminal import say, stage
@@ -33,12 +33,18 @@ async def _replay(subject: Subject, url: str, arrivals: list[Arrival]) -> list[S
     async with connect(url, subject.model) as server:
         prose, errors = Prose(subject.text, subject.tokenizer or server.model), list[BatonError]()
         client = Client(server, prose, random.Random(subject.seed))
-        await client.ask(client.prompt(32), 2)
+        template_tokens = (await client.ask(client.prompt(WARM_UP_TOKENS), 2)).prompt_tokens - WARM_UP_TOKENS
 
         @functools.cache
         def text(name: int, tokens: int) -> str:
             """It starts with its name, so that only equal names share a prefix, however little prose there is."""
-            return f"{name} {prose.passage(tokens, random.Random(f'{subject.seed} {name}'))}"
+            return prose.passage(tokens, random.Random(f"{subject.seed} {name}"), f"{name} ")
+
+        def prompt(arrival: Arrival) -> list[Json]:
+            """The trace's length includes the template's tokens."""
+            (name, tokens), *later = arrival.blocks
+            content = " ".join(text(*block) for block in [(name, max(1, tokens - template_tokens)), *later])
+            return [{"role": "user", "content": content}]
 
         async def send(arrival: Arrival, messages: list[Json]) -> Served | None:
             await asyncio.sleep(started_s + arrival.at_s - time.perf_counter())
@@ -52,7 +58,7 @@ async def _replay(subject: Subject, url: str, arrivals: list[Arrival]) -> list[S
                 time.perf_counter() - started_s, timing.ttft_s, gap_s, timing.prompt_tokens, timing.cached_tokens
             )
 
-        prompts = [[{"role": "user", "content": " ".join(text(*block) for block in each.blocks)}] for each in arrivals]
+        prompts = list(map(prompt, arrivals))
         started_s = time.perf_counter()
         served = await asyncio.gather(*map(send, arrivals, prompts))
     if errors:

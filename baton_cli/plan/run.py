@@ -24,7 +24,7 @@ def run_plan(
     arrivals, checkpoint, summaries = demand.arrivals(seed), Checkpoint.fetch(config, weights=False), {}
     with stage(f"Timing {fit_url}" if fit_url else "Deriving the timing from the config's simulation"):
         fitted = uvloop.run(fit(fit_url)) if fit_url else None
-    machines = {role: _machine(config, role, checkpoint, fitted) for role in ROLES}
+    machines = {role: machine_for(config, role, checkpoint, fitted) for role in ROLES}
     for counts in _splits(config, gpus):
         name = " + ".join(f"{count} {role}" for role, count in counts.items() if count)
         changes = {
@@ -42,13 +42,18 @@ def run_plan(
     say(f"Best: {best}{verdict}. {summaries[best]['good_share']:.0%} of requests meet both targets.", "bold")
 
 
-def _machine(config: Config, role: RoleName, checkpoint: Checkpoint, fitted: Timing | None) -> Machine:
+def machine_for(config: Config, role: RoleName, checkpoint: Checkpoint, fitted: Timing | None) -> Machine:
     servers = config.servers(role)
     spec = read_spec(checkpoint.config, servers.max_seq_len)
+    budget = servers.max_num_tokens
+    if config.device == "cpu":
+        from worker_engine.ops.cpu.ops import step_tokens  # Numba is slow to load.
+
+        budget = step_tokens(budget, servers.max_batch_size)
     return Machine(
         timing=fitted or Timing.of(spec, config, servers),
         pool_blocks=pool_blocks(spec, config, servers),
-        limits=Limits(servers.max_batch_size, servers.max_num_tokens, spec.max_seq_len),
+        limits=Limits(servers.max_batch_size, budget, spec.max_seq_len),
         block_transfer_s=block_bytes(spec, servers) / config.simulation.transfer_bytes_per_s,
         windows=spec.windows,
     )

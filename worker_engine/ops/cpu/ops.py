@@ -42,6 +42,11 @@ FORMATS: dict[torch.dtype | None, Any] = {
 }
 
 
+def step_tokens(max_num_tokens: int, max_batch_size: int) -> int:
+    """Enough to reach full speed, and few enough that cancels and new prompts wait only a moment."""
+    return min(max_num_tokens, max(STEP_TOKENS_PER_CORE * usable_cores(), max_batch_size))
+
+
 @dataclass(eq=False)
 class Buffer:
     """Where activations will be when the tape is played."""
@@ -78,8 +83,7 @@ class CpuOps(Ops[Buffer, Panels]):
 
     @property
     def step_tokens(self) -> int:
-        """Enough to reach full speed, and few enough that cancels and new prompts wait only a moment."""
-        return min(self.sizes.max_num_tokens, max(STEP_TOKENS_PER_CORE * usable_cores(), self.sizes.max_batch_size))
+        return step_tokens(self.sizes.max_num_tokens, self.sizes.max_batch_size)
 
     def use_pool(self, pool: Tensor) -> None:
         self._pool = pool
