@@ -82,6 +82,20 @@ def held(owner, name):
         released.set()
 
 
+def tokens_of(events):
+    return [token for event in events for choice in event["choices"] for token in choice["token_ids"]]
+
+
+def on_call(owner, name, action):
+    original = getattr(owner, name)
+
+    def preceded(*args):
+        action(*args)
+        return original(*args)
+
+    setattr(owner, name, preceded)
+
+
 def make_config(model, *, both=None, context=None, generation=None, **settings):
     sections = {
         "context_servers": overlay(both or {}, context or {}),

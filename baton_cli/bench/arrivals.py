@@ -1,25 +1,13 @@
 """Requests that arrive whatever the server is doing: from a trace, or at random. And how well they were served."""
 
-import csv
-import json
 import random
 from dataclasses import dataclass
-from datetime import datetime
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from baton.errors import BatonError
+from baton_cli.bench.traces import Arrival, read_trace
 from baton_cli.bench.workloads import percentile
-
-MOONCAKE_BLOCK_TOKENS = 512
-
-
-class Arrival(NamedTuple):
-    at_s: float
-    blocks: list[tuple[int, int]]
-    """Its prompt, as stretches that each have a name and so many tokens. Equal names mean equal text."""
-    output_tokens: int
 
 
 @dataclass(frozen=True)
@@ -40,7 +28,7 @@ class Demand:
             return [
                 Arrival(at_s, [(index, self.input_tokens)], self.output_tokens) for index, at_s in enumerate(times_s)
             ]
-        read = sorted(_read(self.trace, self.requests))
+        read = sorted(read_trace(self.trace, self.requests))
         span_s = read[-1].at_s - read[0].at_s
         stretch = len(read) / self.rate / span_s if self.rate and span_s else 1
         return [
@@ -51,37 +39,6 @@ class Demand:
             )
             for at_s, blocks, output_tokens in read
         ]
-
-
-def _read(path: Path, limit: int) -> list[Arrival]:
-    """Mooncake's JSON lines, or Azure's CSV."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = list(islice(filter(str.strip, file), limit + 1))
-        if lines and lines[0].lstrip().startswith("{"):
-            arrivals = [_from_mooncake(json.loads(line)) for line in lines[:limit]]
-        else:
-            arrivals = list(map(_from_azure, csv.DictReader(lines, skipinitialspace=True), range(limit)))
-    except KeyError as key:
-        raise BatonError(f"{path} is neither a Mooncake nor an Azure trace: it lacks {key}") from None
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise BatonError(f"cannot read the trace {path}: {error}") from None
-    if not arrivals:
-        raise BatonError(f"{path} holds no requests")
-    return arrivals
-
-
-def _from_mooncake(row: dict[str, Any]) -> Arrival:
-    starts = range(0, max(1, row["input_length"]), MOONCAKE_BLOCK_TOKENS)
-    sizes = (min(MOONCAKE_BLOCK_TOKENS, row["input_length"] - start) for start in starts)
-    return Arrival(
-        row["timestamp"] / 1000, list(zip(row["hash_ids"][: len(starts)], sizes, strict=True)), row["output_length"]
-    )
-
-
-def _from_azure(row: dict[str, str], index: int) -> Arrival:
-    at_s = datetime.fromisoformat(row["TIMESTAMP"].strip()).timestamp()
-    return Arrival(at_s, [(index, int(row["ContextTokens"]))], int(row["GeneratedTokens"]))
 
 
 class Served(NamedTuple):

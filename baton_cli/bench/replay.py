@@ -8,10 +8,11 @@ import time
 import uvloop
 
 from baton.errors import BatonError
-from baton_cli.bench.arrivals import Arrival, Demand, Served, Targets, summarise
+from baton_cli.bench.arrivals import Demand, Served, Targets, summarise
 from baton_cli.bench.prose import Prose
 from baton_cli.bench.report import Outputs, goodput_panels, goodput_table
 from baton_cli.bench.run import WARM_UP_TOKENS, Subject
+from baton_cli.bench.traces import Arrival
 from baton_cli.bench.workloads import Client
 from baton_cli.server import Json, connect
 from baton_cli.terminal import say, stage

@@ -12,7 +12,8 @@ from baton.chain import Chain
 from baton.config.schema import ROLES, Config, RoleName
 from baton.groups import count_held
 from baton.record import Record, Sequence
-from baton_cli.bench.arrivals import Arrival, Served
+from baton_cli.bench.arrivals import Served
+from baton_cli.bench.traces import Arrival
 from ctx_worker.role import ContextRole
 from gen_worker.role import GenerationRole
 from orchestrator.routers import ROUTERS, Fare, Pin

@@ -6,7 +6,8 @@ import pytest
 
 from baton.config.schema import Config
 from baton.errors import BatonError
-from baton_cli.bench.arrivals import Arrival, Demand, Served, Targets, summarise
+from baton_cli.bench.arrivals import Demand, Served, Targets, summarise
+from baton_cli.bench.traces import Arrival
 from baton_cli.plan.simulation import Machine, Simulation
 from tests.test_baton_cli.launch import baton
 from worker_engine.chunking import Limits
@@ -23,10 +24,18 @@ AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.6805900,37
 def test_traces_are_read_as_people_save_them_and_scaled(tmp_path):
     (path := tmp_path / "trace").write_text(MOONCAKE)
     assert Demand(path, rate=2, requests=2, shrink=4).arrivals(0)[1] == Arrival(1, [(0, 128), (1, 128), (3, 19)], 10)
-    for text in (AZURE, "\ufeff" + AZURE.replace("\n", "\r\n\r\n").replace(",", ", ")):
+    spreadsheet = AZURE.lower().replace(",", ";").replace("374", "3.74E+02") + ";;\n"
+    for text in (AZURE, spreadsheet, "\ufeff" + AZURE.replace("\n", "\r\n\r\n").replace(",", ", ")):
         path.write_bytes(text.encode())
         assert Demand(path).arrivals(0) == [Arrival(0, [(0, 374)], 44), Arrival(4, [(1, 9)], 1)]
-    for text, named in [("", "no requests"), ("a,b\n1,2\n", "TIMESTAMP"), ("{broken\n", "cannot read")]:
+    for text, named in [
+        ("", "no requests"),
+        ("a,b\n1,2\n", "TIMESTAMP"),
+        ("{broken\n", "line 1: Invalid JSON"),
+        (AZURE.replace(",9,", ",-9,"), "line 3: ContextTokens"),
+        (MOONCAKE.replace('"timestamp": 100,', '"timestamp": NaN,'), "line 2: timestamp"),
+        (MOONCAKE.replace("1100", "2100"), "hash_ids has 3 ids, and input_length needs 5"),
+    ]:
         path.write_text(text)
         with pytest.raises(BatonError, match=named):
             Demand(path).arrivals(0)

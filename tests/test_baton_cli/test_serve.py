@@ -17,9 +17,9 @@ import pytest
 from baton.config.schema import Config
 from baton.errors import ConfigError
 from tests import models
-from tests.cluster import free_port, wait_until
+from tests.cluster import free_port, tokens_of, wait_until
 from tests.test_baton_cli.launch import BATON, ROOT, Launched, baton
-from tests.test_cluster.test_survival import LONG, tokens_of
+from tests.test_cluster.test_survival import LONG
 
 
 def listening_on(port):

@@ -9,7 +9,18 @@ import time
 import pytest
 
 from orchestrator import fleet, link
-from tests.cluster import Cluster, ProcessCluster, at_once, free_port, held, prompt_of, sent, wait_until
+from tests.cluster import (
+    Cluster,
+    ProcessCluster,
+    at_once,
+    free_port,
+    held,
+    on_call,
+    prompt_of,
+    sent,
+    tokens_of,
+    wait_until,
+)
 from tests.test_orchestrator.test_guided import SCHEMA, as_schema
 from tests.test_orchestrator.test_tools import TOOLS
 from worker_engine import worker as worker_module
@@ -23,20 +34,6 @@ LONG = {
     "return_token_ids": True,
 }
 POISON = [66] * 6
-
-
-def tokens_of(events):
-    return [token for event in events for choice in event["choices"] for token in choice["token_ids"]]
-
-
-def on_call(owner, name, action):
-    original = getattr(owner, name)
-
-    def preceded(*args):
-        action(*args)
-        return original(*args)
-
-    setattr(owner, name, preceded)
 
 
 def slowed(worker):

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from baton.folders import cache_folder
-from tests.cluster import Api, free_port, wait_until
+from tests.cluster import Api, free_port, tokens_of, wait_until
 from tests.test_baton_cli.launch import Launched, baton, serving
-from tests.test_cluster.test_survival import LONG, tokens_of
+from tests.test_cluster.test_survival import LONG
 from tests.test_deploy import hub
 
 pytestmark = pytest.mark.deploy

@@ -15,9 +15,9 @@ import pytest
 import yaml
 
 from baton.build import build_id
-from tests.cluster import Api, at_once, wait_until
+from tests.cluster import Api, at_once, tokens_of, wait_until
 from tests.test_baton_cli.launch import ROOT
-from tests.test_cluster.test_survival import LONG, tokens_of
+from tests.test_cluster.test_survival import LONG
 from tests.test_deploy import hub
 from tests.test_deploy.hosts import LAUNCHER_IP, Host, bridge, sh
 

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from tests import models
-from tests.cluster import Cluster, ProcessCluster, at_once, prompt_of, wait_until
+from tests.cluster import Cluster, ProcessCluster, at_once, on_call, prompt_of, tokens_of, wait_until
 from tests.gpu import DEVICE, ON_GPU
 from tests.media import logits_in, noise, poison, transcribe
 from tests.test_cluster.test_families import FAMILIES, PROMPTS, build, check
 from tests.test_cluster.test_speech import SHORT, forced_logits
-from tests.test_cluster.test_survival import on_call, tokens_of
 
 pytestmark = pytest.mark.gpu
 

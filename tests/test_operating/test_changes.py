@@ -11,8 +11,8 @@ import pytest
 from baton import control_pb2 as control
 from baton.control_pb2_grpc import ControlStub, PeerStub
 from tests import models
-from tests.cluster import TOKEN, Cluster, held, make_config, prompt_of, wait_until
-from tests.test_cluster.test_survival import LONG, busy_generation, mid_stream, on_call, tokens_of
+from tests.cluster import TOKEN, Cluster, held, make_config, on_call, prompt_of, tokens_of, wait_until
+from tests.test_cluster.test_survival import LONG, busy_generation, mid_stream
 
 
 @pytest.fixture(scope="module")
