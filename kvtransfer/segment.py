@@ -17,7 +17,8 @@ import numpy as np
 
 from baton.folders import cache_folder
 
-MADV_COLLAPSE = 25
+LIBC = ctypes.CDLL(None, use_errno=True)
+MFD_CLOEXEC, MADV_COLLAPSE = 1, 25
 HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -31,7 +32,9 @@ class Segment:
     @classmethod
     def create(cls, name: str, size_bytes: int) -> Self:
         """A new segment of zeros. Pages cost memory only once touched."""
-        descriptor = os.memfd_create(f"baton-{name}")
+        # Not `os.memfd_create`, which conda's builds of Python lack.
+        if (descriptor := LIBC.memfd_create(f"baton-{name}".encode(), MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.ftruncate(descriptor, -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)
         return cls(name, descriptor)
 
@@ -55,7 +58,7 @@ class Segment:
 
     def use_huge_pages(self, size_bytes: int) -> None:
         """Ask for huge pages under the first `size_bytes`. A kernel that declines leaves ordinary ones."""
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(self.bytes.ctypes.data), ctypes.c_size_t(size_bytes), MADV_COLLAPSE)
+        LIBC.madvise(ctypes.c_void_p(self.bytes.ctypes.data), ctypes.c_size_t(size_bytes), MADV_COLLAPSE)
 
 
 def _leads_to(link: Path, name: str) -> bool:

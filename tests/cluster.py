@@ -238,7 +238,8 @@ class Cluster(Api):
         engine.runner.forward = forward
 
     def wait_until_ready(self):
-        wait_until(lambda: all(self.workers()[name]["state"] == "ready" for name in self.hosted))
+        """A first start compiles kernels."""
+        wait_until(lambda: all(self.workers()[name]["state"] == "ready" for name in self.hosted), timeout_s=180)
 
     def audit(self):
         self.wait_until_idle()

@@ -1,9 +1,11 @@
 import contextlib
+import os
 
 import pytest
 import torch
 
 from kvtransfer.memory import Columns, Range, TransferError, allocate
+from kvtransfer.segment import Segment
 from kvtransfer.transports import Transports
 from worker_engine.tier import ranges
 
@@ -63,3 +65,9 @@ def test_the_tcp_port_needs_the_token_and_a_live_ticket(token, wrong_ticket):
 
 def test_blocks_share_a_range_only_if_adjacent_on_both_sides():
     assert ranges([0, 1, 2, 3, 7, 8], [8, 9, 10, 4, 5, 6]) == [Range(0, 8, 3), Range(3, 4, 1), Range(7, 5, 2)]
+
+
+def test_a_pool_needs_nothing_that_condas_python_lacks(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    segment = allocate(10, torch.device("cpu")).segment
+    assert Segment.find(segment.name, os.getpid()) and not os.get_inheritable(segment.descriptor)

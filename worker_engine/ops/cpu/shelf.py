@@ -1,6 +1,5 @@
 """A model's matrices as panels, in memory that the workers of one host share."""
 
-import ctypes
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +8,10 @@ import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
-from kvtransfer.segment import Segment
+from kvtransfer.segment import LIBC, Segment
 from worker_engine.ops.cpu.panels import PAIR, round_up, to_panels
 from worker_engine.ops.cpu.vectors import LANES
 from worker_engine.ops.quantized import Quantized, Weight
-
-LIBC = ctypes.CDLL(None)
 
 
 class Panels(NamedTuple):
