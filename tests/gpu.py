@@ -13,17 +13,23 @@ import torch
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "not slow", "--tb=short"]
-KERNELS = ["tests/test_gpu/test_ops.py", "tests/test_worker_engine/test_cuda_ops.py"]
-THE_REST = ["tests/test_worker_engine/test_encoders.py", "tests/test_gpu/test_clusters.py"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short"]
 
 
 def main(arguments):
-    results = {"checks": subprocess.call([*PYTEST, *KERNELS, *THE_REST, *arguments]) == 0}
+    results = {"checks": subprocess.call([*PYTEST, "tests/test_gpu", *arguments]) == 0}
     if ON_GPU:
         # Torch's allocator would hide a stray access within its own large blocks. A graph cannot do without it.
         uncached = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        command = ["compute-sanitizer", "--error-exitcode", "1", *PYTEST, KERNELS[0], "-k", "each_op and not large"]
+        command = [
+            "compute-sanitizer",
+            "--error-exitcode",
+            "1",
+            *PYTEST,
+            "tests/test_gpu/test_ops.py",
+            "-k",
+            "each_op and not large",
+        ]
         results["compute-sanitizer"] = bool(shutil.which(command[0])) and subprocess.call(command, env=uncached) == 0
     place = f"On {torch.cuda.get_device_name()}" if ON_GPU else "A rehearsal, which proves nothing of a GPU"
     print(f"{place}: " + ", ".join(f"{name} {'passed' if passed else 'FAILED'}" for name, passed in results.items()))

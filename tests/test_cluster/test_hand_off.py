@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import random
 import threading
 import time
@@ -7,6 +8,7 @@ import grpc
 import pytest
 
 from baton import worker_pb2 as pb
+from baton.block_keys import block_keys, root_key
 from baton.protocol import TOKEN_HEADER
 from baton.worker_pb2_grpc import WorkerStub
 from tests import models
@@ -109,6 +111,41 @@ def test_a_transfer_stalls_no_decode_step(cluster):
     with stack:
         assert pulling.wait(30)
         assert list(running)[-1]["usage"]["completion_tokens"] == 2000
+
+
+def test_hand_offs_that_wait_for_a_lender_share_its_next_lease_or_its_failure(tiny, monkeypatch):
+    with Cluster(tiny) as cluster:
+        generation, prompts = cluster.hosted["generation-0"], [prompt_of(40 + seed, seed) for seed in range(12)]
+        expected, borrow = [cluster.tokens(prompt, cache_salt="apart") for prompt in prompts], generation._loans.borrow
+        for salt, fails, sizes_meant, computed in (("lent", False, [1, 11], 0), ("not", True, [1], 546)):
+            sizes = []
+
+            def late(address, wants, sizes=sizes, fails=fails):
+                sizes.append(len(wants))
+                wait_until(lambda: len(sizes) > 1 or generation.engine._scheduler.load().running == len(prompts))
+                wait_until(lambda: generation.engine.step_started_s is None or len(sizes) > 1)
+                return None if fails else borrow(address, wants)
+
+            def ask(index, sizes=sizes, salt=salt):
+                wait_until(lambda: sizes or not index)
+                return cluster.tokens(prompts[index], cache_salt=salt)
+
+            monkeypatch.setattr(generation._loans, "borrow", late)
+            assert at_once(ask, range(len(prompts))) == expected
+            assert (sizes, cluster.metric("baton_prefill_tokens_total", role="generation")) == (sizes_meant, computed)
+            cluster.wait_until_idle()
+
+
+def test_a_loan_is_from_one_tier_and_names_the_wants_to_ask_for_again(tiny):
+    with Cluster(tiny, context={"kv_cache_config": {"max_tokens": 64, "host_cache_size": "1MiB"}}) as cluster:
+        context, prompts = cluster.hosted["context-0"], [prompt_of(49, seed) for seed in range(3)]
+        for prompt in prompts[:2]:
+            cluster.tokens(prompt, max_tokens=1)
+        cluster.audit()
+        on_host, on_device, nowhere = (loans.Want(block_keys(root_key(""), each, 16), [5, 6, 7]) for each in prompts)
+        borrow = functools.partial(cluster.hosted["generation-0"]._loans.borrow, context.address)
+        assert borrow([on_device, on_host, nowhere]) == ([3, 0, 0], "shared_memory", {1})
+        assert borrow([on_host, on_device]) == ([3, 0], "shared_memory", {1})
 
 
 def test_blocks_that_were_pulled_after_their_lease_ran_out_are_not_used(tiny, monkeypatch):

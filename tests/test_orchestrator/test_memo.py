@@ -8,7 +8,7 @@ from baton.checkpoint import Checkpoint
 from baton.config.schema import Config
 from orchestrator.text import memo
 from orchestrator.text.memo import PromptMemo
-from orchestrator.text.tokenizer import Tokenizer
+from orchestrator.text.tokenizer import Tokenizer, given_up_if_slow
 from tests import models
 
 FRAGMENTS = [
@@ -68,3 +68,15 @@ def test_a_next_turn_tokenises_only_what_is_new_and_old_conversations_are_forgot
     for text in (history, history + "<|im_start|>new", "b" * 900, history):
         remembering.encode(text, "", 16)
     assert seen == [history, "<|im_start|>new", "b" * 900, history]
+
+
+def test_only_much_new_text_is_too_slow_for_the_event_loop(tiny):
+    remembering, history = PromptMemo(Tokenizer(Checkpoint(tiny)), models.CHATML), "a" * 20_000 + "<|im_end|>"
+
+    def count_if_quick(text):
+        with given_up_if_slow():
+            return len(remembering.encode(text, "", 16)[0])
+
+    assert count_if_quick(history) is None
+    remembering.encode(history, "", 16)
+    assert count_if_quick(history + "<|im_start|>new") == 20_005

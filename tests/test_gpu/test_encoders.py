@@ -19,6 +19,8 @@ from worker_engine.ops.cuda import attention
 from worker_engine.ops.cuda import ops as cuda
 from worker_engine.ops.reference import ReferenceOps
 
+pytestmark = pytest.mark.gpu
+
 CASES = {
     "whisper": (models.build_whisper, noise(1).tobytes(), pb.Medium(start=0, stop=112)),
     "smolvlm": (models.build_smolvlm, file_of(picture()), pb.Medium(part=1, start=100, stop=109)),

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu import DEVICE
+from tests.gpu import DEVICE, ON_GPU
 from tests.test_worker_engine.forward import (
     FP8,
     GPT_OSS,
@@ -26,6 +26,8 @@ from tests.test_worker_engine.forward import (
 from worker_engine.ops.cuda import attention
 from worker_engine.ops.cuda.graphs import DecodeGraphs
 from worker_engine.ops.cuda.ops import CudaOps
+
+pytestmark = pytest.mark.gpu
 
 
 def eager(spec, sizes):
@@ -94,10 +96,8 @@ def test_flash_attention_is_given_what_its_interface_asks_for():
     torch.testing.assert_close(ours, logits_of(reference(spec, sizes_of()), sequences, 16), atol=5e-5, rtol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="there they are compiled as they run")
 def test_every_kernel_compiles_for_sm_90(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    compiled = subprocess.check_output(
-        [sys.executable, "-m", "tests.test_worker_engine.compile_sm_90"], env=environment
-    )
+    compiled = subprocess.check_output([sys.executable, "-m", "tests.test_gpu.compile_sm_90"], env=environment)
     assert set(compiled.decode().split()) == {"norm", "gate", "store", "attend", "merge", "multiply"}
