@@ -1,6 +1,7 @@
 """Each transport between two pools on this host, beside a plain memory copy and a plain socket."""
 
 import socket
+import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -11,17 +12,16 @@ from kvtransfer.memory import Columns, Range, allocate, copy
 from kvtransfer.transports import Transports
 
 BLOCK_BYTES, BLOCKS = 368_640, 512
+ROUNDS = 41
+"""The four take turns, and so share any noise."""
 SIZE = BLOCK_BYTES * BLOCKS
 WHOLE = Columns(1, BLOCK_BYTES, 0, BLOCK_BYTES)
 
 
 def gigabytes_per_s(move: Callable[[], object]) -> float:
-    times_s = []
-    for _ in range(8):
-        started_s = time.perf_counter()
-        move()
-        times_s.append(time.perf_counter() - started_s)
-    return SIZE / min(times_s) / 1e9
+    started_s = time.perf_counter()
+    move()
+    return SIZE / (time.perf_counter() - started_s) / 1e9
 
 
 def main() -> None:
@@ -45,8 +45,9 @@ def main() -> None:
             "one socket write": plain_socket,
             "tcp": lambda: by_tcp.pull(*loan),
         }
-        for name, move in moves.items():
-            print(f"{name}: {gigabytes_per_s(move):.1f} GB/s")
+        rounds = [list(map(gigabytes_per_s, moves.values())) for _ in range(ROUNDS)]
+    for name, speeds in zip(moves, zip(*rounds, strict=True), strict=True):
+        print(f"{name}: {statistics.median(speeds):.2f} GB/s")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from baton.checkpoint import Checkpoint
-from baton.errors import BadRequest
+from baton.errors import ApiError, BadRequest
 from baton.grammar import GrammarCompiler, GrammarError
 
 BUDGET_S = 3.0
@@ -56,8 +56,8 @@ class GrammarCheck:
         child = self._idle.pop() if warm else await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
         assert child.stdin and child.stdout
         try:
-            if not warm:
-                await child.stdout.readline()
+            if not warm and not await child.stdout.readline():
+                raise ApiError("the process that checks grammars could not start; the orchestrator's log says why")
             child.stdin.write(json.dumps(source).encode() + b"\n")
             line = await asyncio.wait_for(child.stdout.readline(), BUDGET_S)
         except BaseException as error:

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -17,6 +18,8 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short"]
 
 
 def main(arguments):
+    # Child processes must find Baton even where it is not installed.
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", ".")])
     results = {"checks": subprocess.call([*PYTEST, "tests/test_gpu", *arguments]) == 0}
     if ON_GPU:
         # Torch's allocator would hide a stray access within its own large blocks. A graph cannot do without it.

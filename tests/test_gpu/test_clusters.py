@@ -1,6 +1,5 @@
 """Whole models and whole clusters on the device, beside transformers on the same random weights."""
 
-import copy
 import json
 import time
 
@@ -12,7 +11,7 @@ from tests import models
 from tests.cluster import Cluster, ProcessCluster, at_once, on_call, prompt_of, tokens_of, wait_until
 from tests.gpu import DEVICE, ON_GPU
 from tests.media import logits_in, noise, poison, transcribe
-from tests.test_cluster.test_families import FAMILIES, PROMPTS, build, check
+from tests.test_cluster.test_families import FAMILIES, PROMPTS, check
 from tests.test_cluster.test_speech import SHORT, forced_logits
 
 pytestmark = pytest.mark.gpu
@@ -41,14 +40,17 @@ def served(request, model):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_in_bfloat16_a_model_strays_from_float32_little_further_than_transformers_does(tmp_path, name):
-    oracle, prompt = build(tmp_path, name).bfloat16().float(), PROMPTS[2]
+    family, own = FAMILIES[name]
+    own = {key: value for key, value in own.items() if key != "swiglu_limit"}  # Older transformers ignore it.
+    oracle, prompt = models.build(tmp_path, family, **own), PROMPTS[2]
     with Cluster(tmp_path, dtype="bfloat16", context={"num_instances": 0}, **settings()) as cluster:
         poison(cluster)
         (choice,) = cluster.complete(prompt, max_tokens=40, ignore_eos=True, return_generation_logits=True)["choices"]
     forced = torch.tensor([prompt + choice["token_ids"][:-1]])
-    exact, rounded = (
-        each(forced).logits[0, -40:].detach().float() for each in (oracle, copy.deepcopy(oracle).bfloat16())
-    )
+    halved = type(oracle).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    for parameter in oracle.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    exact, rounded = (each(forced).logits[0, -40:].detach().float() for each in (oracle, halved))
     # The median, since a rounding that chooses another expert moves a few rows far.
     assert np.median(abs(logits_in(choice) - exact.numpy())) < 2 * (rounded - exact).abs().median()
 

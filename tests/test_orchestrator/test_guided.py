@@ -228,3 +228,13 @@ def test_every_schema_of_the_suite_is_refused_by_name_or_admits_no_invalid_insta
         ]
     assert (wrong, unnamed) == ([], [])
     assert admitted > 150
+
+
+def test_a_checker_that_cannot_start_is_not_blamed_on_the_grammar(tiny, monkeypatch):
+    with Cluster(tiny, device="simulated") as cluster:
+        body = {"prompt": "Hi", "response_format": {"type": "regex", "regex": "ab"}}
+        with monkeypatch.context() as patch:
+            patch.setattr("sys.executable", "false")
+            status, reply = cluster.call("/v1/completions", body)
+        assert (status, "could not start" in reply["error"]["message"]) == (500, True)
+        assert cluster.ok("/v1/completions", body)["choices"][0]["text"] == "ab"
