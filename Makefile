@@ -24,7 +24,7 @@ test-deploy: .venv/installed
 soak: .venv/installed
 	tests/sealed $(BIN)/python -m tests.soak
 
-# Beside the llama.cpp server at this URL; docs/performance.md says how to start it.
+# Beside the llama.cpp server at PEER; docs/performance.md says how to start it.
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.peer $(PEER)
 
