@@ -18,7 +18,7 @@ import numpy as np
 from baton.folders import cache_folder
 
 LIBC = ctypes.CDLL(None, use_errno=True)
-MFD_CLOEXEC, MADV_COLLAPSE = 1, 25
+MFD_CLOEXEC, MADV_POPULATE_WRITE, MADV_COLLAPSE = 1, 23, 25
 HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -58,7 +58,15 @@ class Segment:
 
     def use_huge_pages(self, size_bytes: int) -> None:
         """Ask for huge pages under the first `size_bytes`. A kernel that declines leaves ordinary ones."""
-        LIBC.madvise(ctypes.c_void_p(self.bytes.ctypes.data), ctypes.c_size_t(size_bytes), MADV_COLLAPSE)
+        self._advise(0, size_bytes, MADV_COLLAPSE)
+
+    def populate(self, start: int, stop: int) -> None:
+        """Has the kernel supply these bytes' pages now, and not at their first write. No byte changes."""
+        self._advise(start - start % mmap.PAGESIZE, stop, MADV_POPULATE_WRITE)
+
+    def _advise(self, start: int, stop: int, advice: int) -> None:
+        if count := len(self.bytes[start:stop]):
+            LIBC.madvise(ctypes.c_void_p(self.bytes.ctypes.data + start), ctypes.c_size_t(count), advice)
 
 
 def _leads_to(link: Path, name: str) -> bool:

@@ -52,6 +52,8 @@ class Engine:
             if report.idle:
                 self.step_started_s = None
                 self.runner.rest()
+                if not report.load.running:
+                    self.runner.device_tier.warm(self._scheduler.pool.ever_used)
                 if not self._stopped:
                     self._changed.wait()
 

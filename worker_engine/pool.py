@@ -15,6 +15,8 @@ class BlockPool:
         self.size = size
         self.reuse = reuse
         self.cached = 0
+        self.ever_used = 0
+        """The blocks from this one on have never been allocated."""
         self.changed: set[BlockKey] = set()
         """Keys that have come or gone, until the pool's owner clears it."""
         self._pins = [0] * size
@@ -64,6 +66,7 @@ class BlockPool:
         blocks = [self._free.pop() for _ in range(count)]
         for block in blocks:
             self._pins[block] = 1
+        self.ever_used = max(self.ever_used, self.size - len(self._free))
         return blocks
 
     def pin(self, blocks: Sequence[int]) -> None:

@@ -9,6 +9,8 @@ import torch
 from kvtransfer.memory import Columns, Memory, Range, allocate, copy
 from worker_engine.parallel.shard import Shard
 
+WARM_BYTES = 16 << 20
+
 
 class Layout(NamedTuple):
     """A block is so many rows, each with so many bytes for every KV head in turn."""
@@ -34,6 +36,7 @@ class Tier:
         self.memories: list[Memory] = [
             allocate(max(1, blocks * size), device) for size, device in zip(sizes, devices, strict=True)
         ]
+        self._warm_blocks = 0
         self._views: dict[tuple[Shard, range | None], torch.Tensor] = {}
 
     @property
@@ -45,6 +48,14 @@ class Tier:
         if (shard, heads) not in self._views:
             self._views[shard, heads] = self.layout.columns(shard, heads).of(self.memories[shard.rank].bytes)
         return self._views[shard, heads]
+
+    def warm(self, used_blocks: int) -> None:
+        """Readies the pages of the next blocks to be used for the first time. Faults would triple a hand-off's copy."""
+        start, stop = max(used_blocks, self._warm_blocks), used_blocks + WARM_BYTES // self.block_bytes
+        for memory, size in zip(self.memories, self.layout.block_bytes(self.ranks), strict=True):
+            if memory.segment:
+                memory.segment.populate(start * size, stop * size)
+        self._warm_blocks = stop
 
     def copy_to(self, other: "Tier", sources: list[int], targets: list[int]) -> None:
         for shard in (Shard(rank, self.ranks) for rank in range(self.ranks)):
