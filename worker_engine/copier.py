@@ -4,12 +4,14 @@ Each source has a lane. Fetches that join it while a copy is under way go togeth
 hand-offs shares a few leases and one thread, and a lender that hangs holds up no other.
 """
 
+import functools
 import logging
 import math
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from baton import worker_pb2 as pb
@@ -56,8 +58,11 @@ class Copier:
 
     def start(self, copies: list[Fetch | Offload]) -> None:
         if offloads := [each for each in copies if isinstance(each, Offload)]:
-            self._threads.submit(self._offload, offloads)
+            self._spawn(lambda: self._offload(offloads))
         self._move_on([Errand(each, self._sources(each)) for each in copies if isinstance(each, Fetch)])
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        self._threads.submit(work).add_done_callback(Future.result)  # Which logs a bug that the pool would keep.
 
     def _offload(self, offloads: list[Offload]) -> None:
         for offload in offloads:
@@ -84,7 +89,7 @@ class Copier:
                     continue
                 if (source := errand.sources[0]) not in self._lanes:
                     self._lanes[source] = deque()
-                    self._threads.submit(self._serve, source)
+                    self._spawn(functools.partial(self._serve, source))
                 self._lanes[source].append(errand)
         if finished:
             with self._engine.scheduling() as scheduler:
