@@ -18,7 +18,7 @@ import numpy as np
 from baton.folders import cache_folder
 
 LIBC = ctypes.CDLL(None, use_errno=True)
-MFD_CLOEXEC, MADV_POPULATE_WRITE, MADV_COLLAPSE = 1, 23, 25
+MFD_CLOEXEC, MAP_FIXED, MADV_POPULATE_WRITE, MADV_COLLAPSE = 1, 16, 23, 25
 HUGE_PAGE_BYTES = 2 << 20
 
 
@@ -26,7 +26,7 @@ class Segment:
     def __init__(self, name: str, descriptor: int) -> None:
         self.name = name
         self.descriptor = descriptor
-        self.bytes = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+        self.bytes = _map_aligned(descriptor)
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
@@ -34,8 +34,8 @@ class Segment:
         """A new segment of zeros. Pages cost memory only once touched."""
         # Not `os.memfd_create`, which conda's builds of Python lack.
         if (descriptor := LIBC.memfd_create(f"baton-{name}".encode(), MFD_CLOEXEC)) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        os.ftruncate(descriptor, -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES)
+            raise _last_error()
+        os.ftruncate(descriptor, (-(-size_bytes // HUGE_PAGE_BYTES) + 1) * HUGE_PAGE_BYTES)
         return cls(name, descriptor)
 
     @classmethod
@@ -67,6 +67,23 @@ class Segment:
     def _advise(self, start: int, stop: int, advice: int) -> None:
         if count := len(self.bytes[start:stop]):
             LIBC.madvise(ctypes.c_void_p(self.bytes.ctypes.data + start), ctypes.c_size_t(count), advice)
+
+
+def _map_aligned(descriptor: int) -> np.ndarray:
+    """Huge pages need an aligned address, which the kernel does not pick. The file's last page is room to shift."""
+    room = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+    aligned = room[-room.ctypes.data % HUGE_PAGE_BYTES :][: len(room) - HUGE_PAGE_BYTES]
+    place, access = (
+        (ctypes.c_void_p(aligned.ctypes.data), ctypes.c_size_t(len(aligned))),
+        mmap.PROT_READ | mmap.PROT_WRITE,
+    )
+    if LIBC.mmap(*place, access, mmap.MAP_SHARED | MAP_FIXED, descriptor, ctypes.c_long(0)) == -1:
+        raise _last_error()
+    return aligned
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _leads_to(link: Path, name: str) -> bool:

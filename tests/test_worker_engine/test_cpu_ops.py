@@ -84,7 +84,12 @@ def test_sequences_that_share_a_prefix_read_it_together_and_get_the_bits_that_th
     alone = torch.cat([forward(Step.of([each], size)).clone() for each in steps])
 
     made, spans_of = [], tasks.spans_of
-    monkeypatch.setattr(tasks, "spans_of", lambda *args: made.append(spans_of(*args[:-1], 1)) or made[-1])
+
+    def as_on_one_core(step, geometry, windows):
+        made.append(spans_of(step, geometry._replace(cores=1), windows))
+        return made[-1]
+
+    monkeypatch.setattr(tasks, "spans_of", as_on_one_core)
     assert torch.equal(forward(Step.of(steps, size)), alone)
     assert made[0][0].shared.max() >= 144
 

@@ -162,18 +162,8 @@ def _score(
     panels, middle, end = _key_panels(keys, geometry, table, start, length)
     while start < length:
         upcoming, next_middle, next_end = _key_panels(keys, geometry, table, end, length)
-        multiply(
-            queries,
-            width,
-            rows,
-            geometry.head_dim,
-            panels,
-            upcoming,
-            (scores + start, scores + middle),
-            stride,
-            False,
-            None,
-        )
+        ys = scores + start, scores + middle
+        multiply(queries, width, rows, geometry.head_dim, panels, LANES, upcoming, ys, stride, False, None)
         panels, start, middle, end = upcoming, end, next_middle, next_end
 
 
@@ -239,4 +229,4 @@ def _mix(
             first = values + (table[block] * stored + d * block_size)
             second = first + LANES * block_size if d + LANES < geometry.head_dim else first
             upcoming, ys = (first + onward, second + onward), (outputs + d, outputs + (d + LANES))
-            multiply(weights + at, stride, rows, depth, (first, second), upcoming, ys, width, at > origin, None)
+            multiply(weights + at, stride, rows, depth, (first, second), LANES, upcoming, ys, width, at > origin, None)

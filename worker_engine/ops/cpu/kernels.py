@@ -38,8 +38,9 @@ def embed(op: Instruction, geometry: Geometry, step: Step, row: int) -> None:
 
 @kernel
 def _embed_column(panels: Pointer, token: int, width: int, y: Pointer) -> None:
+    panel = panels + (token // PAIR * PAIR * width + token % PAIR // LANES * LANES)
     for column in range(width):
-        y[column] = lane(load(panels + (token // LANES * width + column) * LANES), token % LANES)
+        y[column] = lane(load(panel + column * PAIR), token % LANES)
 
 
 @kernel

@@ -22,7 +22,6 @@ from worker_engine.ops.cpu.vectors import (
 from worker_engine.ops.interface import GATE_SHARPNESS
 
 BAND_ROWS = 48
-PREFETCH_ELEMENTS = 48 * LANES
 
 Band = tuple[int, int, int]
 """Its first row, how many it has, and its expert."""
@@ -92,10 +91,8 @@ def _multiply_spans(op: Instruction, like: Any, band: Band, pair: int, y: Pointe
 def _multiply_span(
     op: Instruction, like: Any, band: Band, pair: int, y: Pointer, stride: int, start: int, depth: int, scales: Any
 ) -> None:
-    row, rows, expert = band
-    first = pointer(op.weight + expert * op.expert_bytes, like) + (
-        pair * (op.x_width * LANES + op.second_panel) + start * LANES
-    )
+    (row, rows, expert), pitch = band, LANES + op.second_panel
+    first = pointer(op.weight + expert * op.expert_bytes, like) + (pair * op.x_width + start) * pitch
     x, panels = floats(op.x) + (row * op.x_stride + start), (first, first + op.second_panel)
-    upcoming, add = (panels[0] + PREFETCH_ELEMENTS, panels[1] + PREFETCH_ELEMENTS), start > 0 or op.variant == ADDING
-    multiply(x, op.x_stride, rows, depth, panels, upcoming, (y, y + LANES), stride, add, scales)
+    upcoming, add = (panels[0] + op.x_width * pitch, panels[1] + op.x_width * pitch), start > 0 or op.variant == ADDING
+    multiply(x, op.x_stride, rows, depth, panels, pitch, upcoming, (y, y + LANES), stride, add, scales)

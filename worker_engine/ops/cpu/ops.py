@@ -95,12 +95,11 @@ class CpuOps(Ops[Buffer, Panels]):
         self._tapes = [([], None)]
         result = program(Step.of([], self.sizes.block_size))
         tapes = [(np.array(instructions, tape.INSTRUCTION), summed) for instructions, summed in self._tapes]
-
-        windows, cores = self.spec.windows, usable_cores()
+        windows = self.spec.windows
 
         def play(step: Step) -> Tensor:
             step = step._replace(features=np.ascontiguousarray(step.features))
-            spans = tasks.spans_of(step, geometry, windows, cores)
+            spans = tasks.spans_of(step, geometry, windows)
             for instructions, summed in tapes:
                 team.play(instructions, step, spans)
                 if summed and self.sum_over_ranks:
@@ -208,6 +207,7 @@ class CpuOps(Ops[Buffer, Panels]):
             chosen_experts=experts.chosen,
             renormalized=bool(experts.renormalized),
             gate_limit=float(experts.limit),
+            cores=usable_cores(),
         )
 
     def _place(self, layer: int) -> dict[str, int]:

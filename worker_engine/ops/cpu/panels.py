@@ -1,7 +1,7 @@
 """The one matrix product behind linear layers and both halves of attention.
 
-A panel is `[depth, 16]`: sixteen outputs' weights, a block's keys, or sixteen dimensions of its values. Every
-output is one chain of multiply-adds down its panel, so how the rows are tiled cannot change it.
+A panel is `[depth, 16]`: sixteen outputs' weights, a block's keys, or sixteen dimensions of its values. Its vectors are
+a `pitch` apart. Every output is one chain of multiply-adds down its panel, so how the rows are tiled cannot change it.
 """
 
 from typing import Any
@@ -43,16 +43,24 @@ def multiply(
     rows: int,
     depth: int,
     panels: Pair,
+    pitch: int,
     upcoming: Pair,
     ys: Pair,
     y_stride: int,
     add: bool,
     scales: Pointer | None,
 ) -> None:
-    """`y = x @ panel * scale`, or `y += ...`, for a pair of panels. The `upcoming` pair is prefetched meanwhile."""
-    for row in range(0, rows, TILE_ROWS):
-        height, tile_ys = min(rows - row, TILE_ROWS), (ys[0] + row * y_stride, ys[1] + row * y_stride)
-        _tile(x + row * x_stride, x_stride, height, depth, panels, upcoming, tile_ys, y_stride, add, scales)
+    """`y = x @ panel * scale`, or `y += ...`, for a pair of panels.
+
+    The `upcoming` pair is prefetched meanwhile, a share by each tile, so that memory is as busy as the core.
+    """
+    tiles, row = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
+    for tile in range(tiles):
+        height, pace = (rows + tile) // tiles, (pitch + tiles - 1) // tiles
+        ahead = upcoming[0] + tile * depth * pace, upcoming[1] + tile * depth * pace
+        tile_ys = ys[0] + row * y_stride, ys[1] + row * y_stride
+        _tile(x + row * x_stride, x_stride, height, depth, panels, pitch, ahead, pace, tile_ys, y_stride, add, scales)
+        row += height
 
 
 @intrinsic
@@ -63,7 +71,9 @@ def _tile(
     rows: Any,
     depth: Any,
     panels: Any,
-    upcoming: Any,
+    pitch: Any,
+    ahead: Any,
+    pace: Any,
     ys: Any,
     y_stride: Any,
     add: Any,
@@ -73,19 +83,19 @@ def _tile(
     element, is_scaled = panels.dtype.dtype, scales != types.none
 
     def emit(b: ir.IRBuilder, *args: ir.Value) -> None:
-        x, x_stride, rows, depth, panels, upcoming, ys, y_stride, add, scales = args
+        x, x_stride, rows, depth, panels, pitch, ahead, pace, ys, y_stride, add, scales = args
 
         def emit_pass(height: int, sides: tuple[int, ...]) -> None:
             zeros = FLOATS([0.0] * LANES)
             sums = {(row, side): cgutils.alloca_once_value(b, zeros) for side in sides for row in range(height)}
-            with cgutils.for_range(b, depth) as loop:
+            with vectors.emit_rolled_loop(b, depth) as index:
                 weights = {}
                 for side in sides:
-                    at = [b.mul(loop.index, I64(LANES))]
-                    vectors.emit_prefetch(b, b.gep(b.extract_value(upcoming, side), at))
-                    weights[side] = vectors.emit_load(b, b.gep(b.extract_value(panels, side), at), element, side)
+                    vectors.emit_prefetch(b, b.gep(b.extract_value(ahead, side), [b.mul(index, pace)]))
+                    source = b.gep(b.extract_value(panels, side), [b.mul(index, pitch)])
+                    weights[side] = vectors.emit_load(b, source, element, side)
                 for row in range(height):
-                    value = vectors.emit_spread(b, b.load(b.gep(x, [b.add(b.mul(x_stride, I64(row)), loop.index)])))
+                    value = vectors.emit_spread(b, b.load(b.gep(x, [b.add(b.mul(x_stride, I64(row)), index)])))
                     for side in sides:
                         b.store(vectors.emit_fma(b, value, weights[side], b.load(sums[row, side])), sums[row, side])
             targets = {(row, side): b.gep(b.extract_value(ys, side), [b.mul(y_stride, I64(row))]) for row, side in sums}
@@ -104,4 +114,5 @@ def _tile(
                     emit_pass(height, sides)
 
     size = types.int64
-    return vectors.emits(types.void(x, size, size, size, panels, upcoming, ys, size, types.boolean, scales), emit)
+    signature = types.void(x, size, size, size, panels, size, ahead, size, ys, size, types.boolean, scales)
+    return vectors.emits(signature, emit)

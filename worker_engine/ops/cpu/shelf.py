@@ -45,11 +45,11 @@ class Shelf:
         else:
             self._note_format(quantized[0].values.dtype)
             pairs = _pair([each.codes() for each in quantized])
-            pairs = pairs[:, :1] | pairs[:, 1:] << 4 if self.quantized_as == torch.uint8 else pairs
-            scales, span = self._write(_pair([each.scales for each in quantized]).transpose(1, 2)), quantized[0].span
+            pairs = pairs[:, :, :1] | pairs[:, :, 1:] << 4 if self.quantized_as == torch.uint8 else pairs
+            scales, span = self._write(_pair([each.scales for each in quantized])), quantized[0].span
         bias = self._write(_pair([each.float()[:, None] for each in biases])) if biases else 0
         LIBC.malloc_trim(0)  # Or the copies of earlier matrices would stay in the heap, between small things.
-        return Panels(outputs, depth, self._write(pairs), bias, scales, span, (pairs.shape[1] - 1) * depth * LANES)
+        return Panels(outputs, depth, self._write(pairs), bias, scales, span, (pairs.shape[2] - 1) * LANES)
 
     def use_huge_pages(self) -> None:
         self._segment.use_huge_pages(self._used_bytes)
@@ -66,7 +66,7 @@ class Shelf:
 
 
 def _pair(sides: Sequence[Tensor]) -> Tensor:
-    """`[pairs, 2, depth, ...16]`."""
+    """`[pairs, depth, 2, ...16]`. The panels are interleaved, since memory is read fastest as one stream."""
     if len(sides) == 1:
-        return to_panels(sides[0], PAIR).unflatten(0, (-1, 2))
-    return torch.stack([to_panels(side, LANES) for side in sides], dim=1)
+        return to_panels(sides[0], PAIR).unflatten(0, (-1, 2)).transpose(1, 2)
+    return torch.stack([to_panels(side, LANES) for side in sides], dim=2)

@@ -60,3 +60,4 @@ class Geometry(NamedTuple):
     chosen_experts: int
     renormalized: bool
     gate_limit: float
+    cores: int

@@ -10,16 +10,16 @@ from worker_engine.ops.cpu.tape import Geometry, Instruction
 from worker_engine.ops.cpu.vectors import LANES, Pointer, kernel
 from worker_engine.ops.step import Step
 
-ROWWISE_TASK_ROWS = 8
-LINEAR_TASK_PAIRS = 3
+LEAST_TASK_ROWS = 8
+STRIP_WEIGHTS = 1 << 20
 
 Spans = tuple[Bundles, Bundles, Bundles]
 """For attention that sees all that is behind, that sees a window of it, and that is not causal."""
 
 
-def spans_of(step: Step, geometry: Geometry, windows: Sequence[int], cores: int) -> Spans:
+def spans_of(step: Step, geometry: Geometry, windows: Sequence[int]) -> Spans:
     return (
-        NO_BUNDLES if windows[0] else bundle(step.behind[0], geometry, cores),
+        NO_BUNDLES if windows[0] else bundle(step.behind[0], geometry, geometry.cores),
         bundle(step.behind[0], geometry) if windows[-1] else NO_BUNDLES,
         bundle(step.across, geometry) if len(step.across.lengths) else NO_BUNDLES,
     )
@@ -37,8 +37,8 @@ def count(op: Instruction, geometry: Geometry, step: Step, spans: Spans) -> int:
     if op.kind == tape.LINEAR or op.kind == tape.GATED_LINEAR:
         routed = op.extent == tape.ROUTED
         bands = experts.most_bands(geometry, len(step.tokens)) if routed else _ceil(_rows(op, step), BAND_ROWS)
-        return bands * _ceil(_pairs(op), LINEAR_TASK_PAIRS)
-    return 1 if op.kind == tape.ROUTE else _ceil(_rows(op, step), ROWWISE_TASK_ROWS)
+        return bands * _strips(op, geometry)
+    return 1 if op.kind == tape.ROUTE else _shares(_rows(op, step), geometry)
 
 
 @kernel
@@ -53,18 +53,18 @@ def run(op: Instruction, geometry: Geometry, step: Step, spans: Spans, task: int
     elif op.kind == tape.ROUTE:
         experts.route(op, geometry, len(step.tokens))
     else:
-        for row in range(task * ROWWISE_TASK_ROWS, min((task + 1) * ROWWISE_TASK_ROWS, _rows(op, step))):
+        for row in _part(_rows(op, step), task, _shares(_rows(op, step), geometry)):
             _run_row(op, geometry, step, row)
 
 
 @kernel
 def _run_linear(op: Instruction, geometry: Geometry, step: Step, task: int, scratch: Pointer) -> None:
-    index, strip = divmod(task, _ceil(_pairs(op), LINEAR_TASK_PAIRS))
+    index, strip = divmod(task, _strips(op, geometry))
     if op.extent == tape.ROUTED:
         band = experts.band(op, geometry, index)
     else:
         band = index * BAND_ROWS, min(BAND_ROWS, _rows(op, step) - index * BAND_ROWS), 0
-    for pair in range(strip * LINEAR_TASK_PAIRS, min((strip + 1) * LINEAR_TASK_PAIRS, _pairs(op))):
+    for pair in _part(_pairs(op), strip, _strips(op, geometry)):
         if op.kind == tape.LINEAR:
             linear.linear(op, geometry, band, pair)
         else:
@@ -100,6 +100,23 @@ def _rows(op: Instruction, step: Step) -> int:
 @kernel
 def _pairs(op: Instruction) -> int:
     return _ceil(op.y_width, LANES if op.kind == tape.GATED_LINEAR else PAIR)
+
+
+@kernel
+def _strips(op: Instruction, geometry: Geometry) -> int:
+    """As few as give each core an equal share, since only within a strip are the next weights prefetched."""
+    return min(_pairs(op), _ceil(_pairs(op) * PAIR * op.x_width, STRIP_WEIGHTS * geometry.cores) * geometry.cores)
+
+
+@kernel
+def _shares(rows: int, geometry: Geometry) -> int:
+    """One for each core at most, since neighbouring rows' keys share cache lines."""
+    return min(geometry.cores, _ceil(rows, LEAST_TASK_ROWS))
+
+
+@kernel
+def _part(count: int, index: int, parts: int) -> range:
+    return range(index * count // parts, (index + 1) * count // parts)
 
 
 @kernel

@@ -37,11 +37,11 @@ class Team:
     """The calling thread, and a helper for each further core."""
 
     def __init__(self, geometry: Geometry, max_seq_len: int, seat: cores.Seat) -> None:
-        size = cores.usable_cores()
         scratch_floats = max(attention.scratch_floats(geometry, max_seq_len), BAND_ROWS * PAIR)
         # Torch aligns memory to a cache line, and numpy does not.
         self._lead, *helpers = (
-            (geometry, seat.board, seat.index, size, rank, torch.empty(scratch_floats).numpy()) for rank in range(size)
+            (geometry, seat.board, seat.index, rank, torch.empty(scratch_floats).numpy())
+            for rank in range(geometry.cores)
         )
         self._inboxes: list[SimpleQueue[Arguments]] = [SimpleQueue() for _ in helpers]
         for inbox, helper in zip(self._inboxes, helpers, strict=True):
@@ -70,7 +70,6 @@ def _play(
     geometry: Geometry,
     board: np.ndarray,
     seat: int,
-    team_size: int,
     rank: int,
     scratch: np.ndarray,
 ) -> None:
@@ -83,7 +82,7 @@ def _play(
     while _read(taken) < total:
         if rank == 0:
             cores.claim(board, seat)
-        elif rank >= cores.share(board, seat, team_size):
+        elif rank >= cores.share(board, seat, geometry.cores):
             usleep(BENCHED_SLEEP_US)
             continue
         task = _increment(taken)

@@ -8,9 +8,10 @@ as eight words, with value `i` below value `i + 8`, so that a shift and a mask w
 one for each panel of a pair.
 """
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numba
@@ -100,6 +101,18 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     for_reading, into_every_level, as_data = I32(0), I32(3), I32(1)
     untyped = builder.bitcast(address, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), untyped, for_reading, into_every_level, as_data)
+
+
+@contextlib.contextmanager
+def emit_rolled_loop(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """Gives the index. Unrolled, a loop that already fills the registers would spill them."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
+        last_block = builder.block
+    module = builder.module
+    hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
+    last_block.terminator.set_metadata("llvm.loop", hints)
 
 
 # Pointers
