@@ -26,6 +26,8 @@ class Timing:
     """For one token to attend to another."""
     sequence_s: float = 0.0
     """What each sequence after the first adds to a step, beyond all that."""
+    weights_relief: float = 1.0
+    """Scales `weights_s` for a worker that shares its cores, as half of them read more than half as fast."""
 
     @classmethod
     def of(cls, spec: DecoderSpec, config: Config, servers: ServerConfig) -> Self:
@@ -44,13 +46,13 @@ class Timing:
             pair_s=4 * spec.layers * spec.heads * spec.head_dim / gpu.flops / ranks,
         )
 
-    def step_s(self, chunks: Sequence[Chunk]) -> float:
+    def step_s(self, chunks: Sequence[Chunk], *, shares_cores: bool = False) -> float:
         tokens, attention_s = 0, 0.0
         for chunk in chunks:
             count, beams = len(chunk.tokens), 1 + len(chunk.beams)
             tokens += count * beams
             attention_s += beams * max(chunk.stop * self.key_s, count * (chunk.start + count / 2) * self.pair_s)
-        linear_s = max(self.weights_s, tokens * self.token_s)
+        linear_s = max(self.weights_s * (self.weights_relief if shares_cores else 1), tokens * self.token_s)
         return OVERHEAD_S + linear_s + attention_s + (len(chunks) - 1) * self.sequence_s
 
 

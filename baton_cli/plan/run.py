@@ -23,7 +23,7 @@ def run_plan(
     """Without a number of GPUs, the config's own split is the only one."""
     arrivals, checkpoint, summaries = demand.arrivals(seed), Checkpoint.fetch(config, weights=False), {}
     with stage(f"Timing {fit_url}" if fit_url else "Deriving the timing from the config's simulation"):
-        fitted = uvloop.run(fit(fit_url)) if fit_url else None
+        fitted, template_tokens = uvloop.run(fit(fit_url)) if fit_url else (None, 0)
     machines = {role: machine_for(config, role, checkpoint, fitted) for role in ROLES}
     for counts in _splits(config, gpus):
         name = " + ".join(f"{count} {role}" for role, count in counts.items() if count)
@@ -32,7 +32,7 @@ def run_plan(
         }
         with stage(f"Simulating {name}"):
             simulation = Simulation(config.model_copy(update=changes), machines, shared_cores=config.device == "cpu")
-            summaries[name] = summarise(simulation.run(arrivals), len(arrivals), targets)
+            summaries[name] = summarise(simulation.run(arrivals, template_tokens), len(arrivals), targets)
     best = max(summaries, key=lambda name: (summaries[name]["good_share"], -summaries[name]["ttft_p90_s"]))
     table = goodput_table("Workers", summaries, "Simulated")
     outputs.write(

@@ -84,9 +84,10 @@ class Simulation:
         self._serials = itertools.count()
         self._served: list[Served] = []
 
-    def run(self, arrivals: list[Arrival]) -> list[Served]:
+    def run(self, arrivals: list[Arrival], template_tokens: int = 0) -> list[Served]:
+        """Every prompt starts with the same `template_tokens`."""
         for arrival in arrivals:
-            self._after(arrival.at_s, functools.partial(self._arrive, arrival))
+            self._after(arrival.at_s, functools.partial(self._arrive, arrival, template_tokens))
         while self._events or self._steps:
             slowness = max(1, len(self._steps)) if self._shared_cores else 1
             step_s = self._now_s + (self._steps[0][0] - self._work_s) * slowness if self._steps else float("inf")
@@ -110,8 +111,9 @@ class Simulation:
     def _after(self, delay_s: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now_s + delay_s, next(self._serials), happen))
 
-    def _arrive(self, arrival: Arrival) -> None:
+    def _arrive(self, arrival: Arrival, template_tokens: int) -> None:
         prompt = [token for name, tokens in arrival.blocks for token in [name % 2**32] * tokens]
+        prompt[:template_tokens] = [0] * min(template_tokens, len(prompt))
         record = Record(prompt, pb.Sampling(max_tokens=arrival.output_tokens), arrived_s=self._now_s)
         keys = Chain(record, self._block_size).reusable_keys()
         trip = Trip(arrival, Fare(keys, repr(arrival.blocks[:2]).encode(), Pin(request=None)), len(prompt))
@@ -138,7 +140,8 @@ class Simulation:
             assert isinstance(fetch, Fetch)
             self._after(len(fetch.keys) * worker.machine.block_transfer_s, functools.partial(self._land, worker, fetch))
         if batch.chunks:
-            worker.is_busy, due_s = True, self._work_s + worker.machine.timing.step_s(batch.chunks)
+            worker.is_busy, shares_cores = True, self._shared_cores and bool(self._steps)
+            due_s = self._work_s + worker.machine.timing.step_s(batch.chunks, shares_cores=shares_cores)
             heapq.heappush(self._steps, (due_s, next(self._serials), worker, batch))
         else:
             self._hear(worker, worker.scheduler.commit(batch, []))

@@ -1,6 +1,7 @@
 """Traces, goodput and `baton plan`."""
 
 import json
+from dataclasses import astuple
 
 import pytest
 
@@ -8,6 +9,7 @@ from baton.config.schema import Config
 from baton.errors import BatonError
 from baton_cli.bench.arrivals import Demand, Served, Targets, summarise
 from baton_cli.bench.traces import Arrival
+from baton_cli.plan.fit import CROWD, OUTPUT, Probe, solve
 from baton_cli.plan.simulation import Machine, Simulation
 from tests.test_baton_cli.launch import baton
 from worker_engine.chunking import Limits
@@ -57,6 +59,28 @@ def test_a_simulated_request_takes_its_steps_and_its_transfer(shared_cores, slow
     assert [each.ttft_s for each in served] == pytest.approx([0.161 * slowness] * 2 + [0.01])
     assert served[0].gap_s == pytest.approx(0.01 * slowness + 10 * 0.002 / 10)
     assert [each.cached_tokens for each in served] == [0, 0, 160]
+
+
+def test_a_simulated_decode_beside_a_prefill_is_slowed_less_and_a_template_is_cached():
+    timing = Timing(0.02 - OVERHEAD_S, 1e-3, 0, 0, weights_relief=0.5)
+    machines = dict.fromkeys(["context", "generation"], Machine(timing, 500, Limits(8, 4000, 5000), 0, (0,)))
+    arrivals = [Arrival(0, [(1, 100)], 11), Arrival(0.1, [(2, 4000)], 1)]
+    decoded, prefilled = Simulation(Config(), machines, shared_cores=True).run(arrivals, template_tokens=32)
+    assert decoded.gap_s == pytest.approx(2 * (OVERHEAD_S + timing.weights_s / 2))
+    assert prefilled.cached_tokens == 32
+
+
+def test_a_fit_recovers_the_timing_that_its_probes_had():
+    true = Timing(5e-3, 4e-4, 1e-6, 2e-7, 1e-4, 0.7)
+
+    def alone(tokens):
+        prefill_s = tokens * true.token_s + tokens**2 / 2 * true.pair_s
+        return Probe(tokens, 16, prefill_s, OVERHEAD_S + true.weights_s + tokens * true.key_s)
+
+    crowd_s = OVERHEAD_S + CROWD * (true.token_s + (16 + OUTPUT / 2) * true.key_s) + (CROWD - 1) * true.sequence_s
+    beside_s = 2 * (OVERHEAD_S + true.weights_relief * true.weights_s + 240 * true.key_s)
+    timing, template_tokens = solve(alone(240), alone(1520), Probe(16, 16, 0, crowd_s), Probe(240, 16, 0, beside_s))
+    assert (*astuple(timing), template_tokens) == pytest.approx((*astuple(true), 16))
 
 
 def test_a_plan_compares_every_split_and_draws_them(tiny, tmp_path):
