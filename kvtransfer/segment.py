@@ -60,9 +60,13 @@ class Segment:
         """Ask for huge pages under the first `size_bytes`. A kernel that declines leaves ordinary ones."""
         self._advise(0, size_bytes, MADV_COLLAPSE)
 
-    def populate(self, start: int, stop: int) -> None:
-        """Has the kernel supply these bytes' pages now, and not at their first write. No byte changes."""
-        self._advise(start - start % mmap.PAGESIZE, stop, MADV_POPULATE_WRITE)
+    def supply_page(self, offset: int) -> int:
+        """Has the kernel supply the huge page at `offset` now, or else its small ones. Returns where it ends."""
+        start = offset - offset % HUGE_PAGE_BYTES
+        self._advise(start, start + 1, MADV_POPULATE_WRITE)  # A page that is all hole cannot be collapsed.
+        for advice in (MADV_COLLAPSE, MADV_POPULATE_WRITE):
+            self._advise(start, start + HUGE_PAGE_BYTES, advice)
+        return start + HUGE_PAGE_BYTES
 
     def _advise(self, start: int, stop: int, advice: int) -> None:
         if count := len(self.bytes[start:stop]):

@@ -23,6 +23,9 @@ from worker_engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+LULL_S = 0.1
+"""A worker that has been idle for less may have just handed off, and its neighbour needs the cores."""
+
 StartCopies = Callable[[list[Fetch | Offload]], None]
 
 
@@ -51,11 +54,15 @@ class Engine:
             publish(report)
             if report.idle:
                 self.step_started_s = None
-                self.runner.rest()
-                if not report.load.running:
-                    self.runner.device_tier.warm(self._scheduler.pool.ever_used)
-                if not self._stopped:
-                    self._changed.wait()
+                self._sleep()
+
+    def _sleep(self) -> None:
+        self.runner.rest()
+        if not self._stopped and not self._changed.wait(LULL_S):
+            for _ in self.runner.device_tier.warm(self._scheduler.pool.ever_used):
+                if self._changed.is_set():
+                    break
+            self._changed.wait()
 
     def stop(self) -> None:
         self._stopped = True

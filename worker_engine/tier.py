@@ -1,6 +1,6 @@
 """The bytes behind a pool of blocks: for each rank, its KV heads of every block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from kvtransfer.memory import Columns, Memory, Range, allocate, copy
 from worker_engine.parallel.shard import Shard
 
-WARM_BYTES = 16 << 20
+WARM_BYTES = 128 << 20
 
 
 class Layout(NamedTuple):
@@ -36,7 +36,7 @@ class Tier:
         self.memories: list[Memory] = [
             allocate(max(1, blocks * size), device) for size, device in zip(sizes, devices, strict=True)
         ]
-        self._warm_blocks = 0
+        self._warm_bytes = [0] * len(devices)
         self._views: dict[tuple[Shard, range | None], torch.Tensor] = {}
 
     @property
@@ -49,13 +49,16 @@ class Tier:
             self._views[shard, heads] = self.layout.columns(shard, heads).of(self.memories[shard.rank].bytes)
         return self._views[shard, heads]
 
-    def warm(self, used_blocks: int) -> None:
-        """Readies the pages of the next blocks to be used for the first time. Faults would triple a hand-off's copy."""
-        start, stop = max(used_blocks, self._warm_blocks), used_blocks + WARM_BYTES // self.block_bytes
-        for memory, size in zip(self.memories, self.layout.block_bytes(self.ranks), strict=True):
-            if memory.segment:
-                memory.segment.populate(start * size, stop * size)
-        self._warm_blocks = stop
+    def warm(self, used_blocks: int) -> Iterator[None]:
+        """Readies the memory of the next blocks to be used for the first time, and yields after each page.
+
+        Faults would make a hand-off's copy many times slower.
+        """
+        for rank, (memory, size) in enumerate(zip(self.memories, self.layout.block_bytes(self.ranks), strict=True)):
+            used, stop = used_blocks * size, min(used_blocks * size + WARM_BYTES, len(memory.bytes))
+            while memory.segment and (start := max(used, self._warm_bytes[rank])) < stop:
+                self._warm_bytes[rank] = memory.segment.supply_page(start)
+                yield
 
     def copy_to(self, other: "Tier", sources: list[int], targets: list[int]) -> None:
         for shard in (Shard(rank, self.ranks) for rank in range(self.ranks)):
